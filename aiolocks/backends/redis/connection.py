@@ -1,0 +1,127 @@
+"""A RESP3 connection that carries scripts and their pushes together."""
+
+import hashlib
+import re
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.resources import files
+from typing import Any
+
+import hiredis
+from hiredis import PushNotification, ReplyError
+from redis.asyncio.connection import AbstractConnection, SSLConnection
+
+from ...errors import BackendError, BackendUnavailable
+from ..urls import Address, show
+from ..wire import Wire
+
+pack: Callable[[tuple[Any, ...]], bytes] = hiredis.pack_command
+
+PASSING = re.compile(
+    "^(LOADING|BUSY|CLUSTERDOWN|MASTERDOWN|TRYAGAIN|READONLY|NOREPLICAS|UNBLOCKED|MOVED|ASK|NOSCRIPT) "
+    "|max number of clients|non local key|cluster is down"
+)
+MAX_UNPARSED = 256 * 2**20
+
+
+class Script:
+    def __init__(self, name: str) -> None:
+        self.source = source = files(__package__).joinpath(name).read_bytes()
+        self.sha = hashlib.sha1(source, usedforsecurity=False).hexdigest()
+        self.load = pack(("SCRIPT", "LOAD", source))
+
+
+QUEUE = Script("queue.lua")
+HELLO = Script("hello.lua")
+
+
+def ignore(reply: object) -> None:
+    """For a request whose failure the next one will show."""
+
+
+def refusal(where: str, reply: ReplyError) -> BackendError:
+    return (BackendUnavailable if PASSING.search(str(reply)) else BackendError)(f"{where} refuses: {reply}")
+
+
+class Resp(Wire):
+    def __init__(self, where: str) -> None:
+        super().__init__(where)
+        self.on_push: Callable[[list[bytes]], None] = ignore
+        self.hello: dict[bytes, Any] = {}
+        self._reader = hiredis.Reader()
+
+    def receive(self, data: bytes) -> None:
+        self._reader.feed(data)
+        while self.error is None and (reply := self._reader.gets()) is not False:
+            if type(reply) is PushNotification and reply[0] != b"ssubscribe":
+                self.on_push(reply)
+            else:
+                self.pending.popleft()(reply)
+        if self._reader.len() > MAX_UNPARSED:
+            raise ValueError("the reply is too large")
+
+    async def command(self, *parts: object) -> Any:
+        reply = await self.exchange(pack(parts))
+        if isinstance(reply, ReplyError):
+            raise refusal(self.where, reply)
+        return reply
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """An address, and a redis-py connection that is never opened: it only holds the settings."""
+
+    address: Address | str
+    settings: AbstractConnection = field(repr=False)
+    anonymous_first: bool = False  # send the password only if the server asks for one
+
+    @classmethod
+    def of(cls, settings: Any, anonymous_first: bool = False) -> "Endpoint":
+        return cls(getattr(settings, "path", None) or (settings.host, settings.port), settings, anonymous_first)
+
+    def at(self, address: Address) -> "Endpoint":
+        return Endpoint(address, self.settings)
+
+    def __str__(self) -> str:
+        return self.address if isinstance(self.address, str) else show(self.address)
+
+    async def open(self) -> Resp:
+        wire = await Resp.open(self.address, self._tls())
+        try:
+            await self._greet(wire)
+        except BaseException:
+            wire.abort()
+            raise
+        return wire
+
+    def _tls(self) -> ssl.SSLContext | None:
+        try:
+            return self.settings.ssl_context.get() if isinstance(self.settings, SSLConnection) else None
+        except OSError as error:
+            raise BackendError(f"cannot load the TLS files for {self}: {error}") from error
+
+    async def _greet(self, wire: Resp) -> None:
+        settings = self.settings
+        credentials: tuple[str | None, ...] = (settings.username, settings.password)
+        if settings.credential_provider is not None:
+            try:
+                credentials = (None, *await settings.credential_provider.get_credentials_async())[-2:]
+            except Exception as error:
+                raise BackendUnavailable(f"the credential provider for {self} failed") from error
+        auth = ("AUTH", credentials[0] or "default", credentials[1] or "") if any(credentials) else ()
+        name = ("SETNAME", settings.client_name) if settings.client_name else ()
+        reply = await wire.exchange(pack(("HELLO", 3, *(() if self.anonymous_first else auth), *name)))
+        if self.anonymous_first and auth and isinstance(reply, ReplyError):
+            reply = await wire.exchange(pack(("HELLO", 3, *auth)))
+        if isinstance(reply, ReplyError):
+            if str(reply).startswith("NOAUTH"):
+                raise BackendError(f"{self} requires a password (NOAUTH)")
+            # An old server quotes the arguments of a command that it does not know.
+            if not re.search("unknown command|NOPROTO", str(reply)):
+                raise refusal(wire.where, reply)
+        if not isinstance(reply, dict) or int(reply[b"version"].partition(b".")[0]) < 7:
+            raise BackendError(f"{self} is not Redis 7 or later")
+        wire.hello = reply
+        if int(settings.db):
+            await wire.command("SELECT", settings.db)

@@ -1,0 +1,84 @@
+"""A primary that Sentinel names, and may replace."""
+
+import asyncio
+from time import monotonic
+
+from ...background import spawn
+from ...errors import BackendError, BackendUnavailable
+from ..urls import Address, show
+from .backend import RedisBackend
+from .connection import Endpoint, Resp
+from .node import Facts, Node
+
+RUMOUR = 3.0  # seconds in which news of a failover reaches every sentinel that is in touch
+
+View = dict[bytes, bytes]
+
+
+class SentinelNode(Node):
+    def __init__(self, backend: RedisBackend, settings: Endpoint, sentinels: list[Endpoint], service: str) -> None:
+        super().__init__(backend, settings, f"service {service!r} of the sentinels {','.join(map(str, sentinels))}")
+        self._sentinels = sentinels
+        self._service = service
+        self._newest: View = {}
+        self._doubt: tuple[object, float] = (None, 0.0)
+
+    async def locate(self) -> Endpoint:
+        self._newest = (await self._survey(0.02))[0]
+        self.endpoint = self.endpoint.at(_address(self._newest))
+        return self.endpoint
+
+    async def vouch(self, wire: Resp, facts: Facts) -> None:
+        """A replica that is missing may have been promoted, while this primary still takes writes.
+
+        So going on without one takes the word of every sentinel, given after the replicas were
+        counted; or, if some are silent, that of the rest for long enough to have heard.
+        """
+        if facts.replicas >= int(self._newest[b"num-slaves"]):
+            return
+        views = await self._survey(min(0.2, self.lease / 16))
+        state = wire.where, facts.replication, facts.replicas
+        if show(_address(views[0])) != wire.where or any(b"failover" in view[b"flags"] for view in views):
+            self._doubt = None, 0.0
+            raise BackendUnavailable(f"{self.link.where} is failing over")
+        if self._doubt[0] != state:
+            self._doubt = state, monotonic()
+        if len(views) <= int(views[0][b"num-other-sentinels"]) and monotonic() - self._doubt[1] < RUMOUR:
+            raise BackendUnavailable(f"{self.link.where} lacks a replica, and not every sentinel has answered")
+
+    async def _survey(self, linger: float) -> list[View]:
+        """The sentinels' views, newest first. After the first, the others have `linger` seconds."""
+        asking = [spawn(self._ask(sentinel), "dial") for sentinel in self._sentinels]
+        pending = set(asking)
+        try:
+            while pending and all(isinstance(each.result(), Exception) for each in asking if each.done()):
+                _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            if pending:
+                await asyncio.wait(pending, timeout=linger)
+            answers = [each.result() for each in asking if each.done()]
+        finally:
+            for each in asking:
+                each.cancel()
+        if views := [answer for answer in answers if not isinstance(answer, Exception)]:
+            return sorted(views, key=lambda view: -int(view[b"config-epoch"]))
+        errors = [answer for answer in answers if isinstance(answer, Exception)]
+        raise next((error for error in errors if type(error) is BackendError), errors[0])
+
+    async def _ask(self, sentinel: Endpoint) -> View | Exception:
+        try:
+            wire = await sentinel.open()
+            try:
+                if wire.hello[b"mode"] != b"sentinel":
+                    raise BackendError(f"{sentinel} is not a sentinel; connect with redis://")
+                view: View = await wire.command("SENTINEL", "MASTER", self._service)
+                return view
+            finally:
+                wire.abort()
+        except BackendError as error:
+            return type(error)(f"{error} (asked for service {self._service!r})")
+        except OSError as error:
+            return error
+
+
+def _address(view: View) -> Address:
+    return view[b"ip"].decode(), int(view[b"port"])

@@ -1,0 +1,1 @@
+"""Tickets as rows, in PostgreSQL or SQLite."""

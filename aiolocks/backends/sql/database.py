@@ -1,0 +1,89 @@
+"""What the SQL back end needs of a database connection."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from typing import Any
+
+from ...errors import BackendError
+from ..watchdog import Watchdog
+
+FORMAT = 1
+
+Row = Sequence[Any]
+
+
+def read(name: str) -> str:
+    return files(__package__).joinpath(name).read_text()
+
+
+_sections = re.split(r"^-- name: (\w+)\n", read("statements.sql"), flags=re.MULTILINE)
+SQL = {name: text.strip() for name, text in zip(_sections[1::2], _sections[2::2], strict=True)}
+
+
+def check_format(where: str, version: int | None) -> None:
+    if version != FORMAT:
+        raise BackendError(
+            f"the tables in {where} have format version {version}, and this aiolocks reads version {FORMAT};"
+            " a newer format needs an upgrade of aiolocks"
+        )
+
+
+@dataclass(slots=True)
+class Keys:
+    names: list[bytes] = field(default_factory=list)
+    tickets: list[bytes] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Batch:
+    """Steps that share one transaction."""
+
+    owner: str  # empty for an eviction
+    generation: int = 0
+    in_doubt: bool = False  # an earlier batch went unanswered, and must not take effect after this one
+    drop: Keys = field(default_factory=Keys)
+    keep: Keys = field(default_factory=Keys)
+    put: Keys = field(default_factory=Keys)
+    limits: list[int] = field(default_factory=list)  # of `put`
+
+
+class Database(ABC):
+    """Its methods raise only BackendError, and are safe to repeat."""
+
+    on_lost: Callable[[BackendError], None]
+    on_push: Callable[[bytes, int], None]  # a ticket and its fence, or 0 if it was evicted
+    watchdog: Watchdog
+    polls: bool  # no pushes come
+
+    @abstractmethod
+    async def step(self, batch: Batch) -> Sequence[Row]:
+        """Apply a batch, drop the dead from the queues that it touches, and admit by the grant rule.
+
+        Returns (ticket, fence, granted, the ticket ahead, microseconds until one may expire) for
+        each ticket of the batch that was found, and for others of the owner's that were admitted.
+        """
+
+    @abstractmethod
+    async def fetch(self, statement: str, *values: object) -> Sequence[Row]:
+        """Run one of the statements that both databases share."""
+
+    @abstractmethod
+    async def granted(self, keys: Keys) -> Sequence[Row]:
+        """(ticket, fence) for those of these tickets that are granted."""
+
+    @abstractmethod
+    async def changed(self, quiet: float) -> None:
+        """Return when it is worth polling again; nothing has been granted for `quiet` seconds."""
+
+    @abstractmethod
+    async def sweep(self) -> None:
+        """Delete expired rows, which nothing else would if their names are never used again."""
+
+    @abstractmethod
+    def abort(self, error: BackendError) -> None: ...
+
+    @abstractmethod
+    def fileno(self) -> int: ...

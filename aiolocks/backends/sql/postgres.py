@@ -1,0 +1,160 @@
+"""PostgreSQL: each batch is one call of a function, and grants come by LISTEN and NOTIFY."""
+
+import asyncio
+from binascii import crc32
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ...background import spawn
+from ...errors import BackendError, BackendUnavailable
+from .. import urls
+from ..base import Settings, Target
+from ..watchdog import Watchdog
+from .backend import SqlBackend
+from .database import SQL, Batch, Database, Keys, Row, check_format, read
+
+try:
+    import asyncpg
+except ImportError as error:
+    raise BackendError(
+        "postgresql:// needs asyncpg: install aiolocks with its extra, aiolocks[postgres] (pip install '.[postgres]')"
+    ) from error
+
+LOCKS = 4096  # names share this many advisory locks, which fits the server's lock table at its default size
+SCHEMA = read("schema.sql") + "\n" + read("postgres_schema.sql")
+
+_DRIVER_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+_PASSING = ("08", "40", "53300", "55P03", "57")  # SQLSTATEs: connection, rollback, too many clients, timeouts, shutdown
+_NEEDS_HANDSHAKE = ("25006", "26000", "42P01", "42883")  # demoted; the statement, a table or the function is gone
+
+
+def _translate(where: str, cause: Exception) -> BackendError:
+    state = getattr(cause, "sqlstate", None) or "08"
+    refused = not state.startswith(_PASSING) or "authentication failed" in str(cause) or "no such" in str(cause)
+    error = (BackendError if refused else BackendUnavailable)(f"{where}: {str(cause).partition(chr(10))[0]}")
+    error.__cause__ = cause
+    return error
+
+
+class Postgres(Database):
+    def __init__(self, where: str, connection: "asyncpg.Connection[Any]", settings: Settings) -> None:
+        self.on_lost = lambda error: None
+        self.on_push = lambda ticket, fence: None
+        self._where = where
+        self._connection = connection
+        self._namespace = settings.namespace.encode()
+        self._label = settings.label.encode()
+        self._lease = round(settings.lease * 1e6)
+        self._turn = asyncio.Lock()
+        self._step: Any = None
+        self._error: BackendError | None = None
+        self.watchdog = Watchdog(self._turn.locked, lambda: self.abort(BackendUnavailable(f"no answer from {where}")))
+        connection.add_termination_listener(lambda _: self.abort(BackendUnavailable(f"{where} closed the connection")))
+
+    @classmethod
+    async def open(cls, url: str, where: str, settings: Settings, owner: str) -> "Postgres":
+        try:
+            # Behind a pooler, the next transaction may run where a named statement is unknown.
+            connection = await asyncpg.connect(url, statement_cache_size=0)
+        except (asyncpg.ClientConfigurationError, ValueError) as cause:
+            raise BackendError(f"{where}: invalid connection settings: {cause}") from None
+        except _DRIVER_ERRORS as cause:
+            raise _translate(where, cause) from cause
+        database = cls(where, connection, settings)
+        try:
+            await database._greet(owner)
+        except BaseException as cause:
+            database.abort(BackendUnavailable(f"{where}: closed"))
+            if isinstance(cause, _DRIVER_ERRORS):
+                raise _translate(where, cause) from cause
+            raise
+        return database
+
+    async def _greet(self, owner: str) -> None:
+        connection = self._connection
+        [(process, standby, has_tables, isolation)] = await connection.fetch(SQL["postgres_hello"])
+        if standby:
+            raise BackendUnavailable(f"{self._where} is a read-only standby; locks need the primary")
+        if not has_tables:
+            try:
+                with suppress(asyncpg.DuplicateTableError):  # another process was first
+                    await connection.execute(f"SELECT pg_advisory_xact_lock(1634299756, -1); {SCHEMA}")
+            except asyncpg.InsufficientPrivilegeError as cause:
+                raise BackendError(
+                    f"{self._where}: no permission to create the tables ({cause.args[0]});"
+                    " have the DDL in docs/deployments.md run"
+                ) from cause
+        check_format(self._where, await connection.fetchval(SQL["version"]))
+        self.polls = process != connection.get_server_pid()  # a pooler makes up the id that it gives us
+        if not self.polls:
+            if isolation != "read committed":
+                await connection.execute("SET default_transaction_isolation = 'read committed'")
+            await connection.add_listener(f"aiolocks_{owner}", self._notified)
+            self._step = await connection.prepare(SQL["postgres_step"], name=f"aiolocks_{owner}")
+
+    def _notified(self, connection: object, process: int, channel: str, payload: object) -> None:
+        ticket, _, fence = str(payload).partition(" ")
+        self.on_push(ticket.encode(), int(fence))
+
+    async def _run(self, statement: str, *values: object) -> Sequence[Row]:
+        async with self._turn:
+            self.watchdog.start()
+            try:
+                if statement == "postgres_step" and self._step is not None:
+                    rows: Sequence[Row] = await self._step.fetch(*values)
+                    return rows
+                return await self._connection.fetch(SQL[statement], *values)
+            except asyncio.CancelledError:
+                self.abort(BackendUnavailable(f"a statement on {self._where} was cancelled"))
+                raise
+            except (*_DRIVER_ERRORS, OSError) as cause:
+                error = _translate(self._where, cause)
+                if getattr(cause, "sqlstate", "26000") in _NEEDS_HANDSHAKE or self._connection.is_closed():
+                    self.abort(error := BackendUnavailable(str(error)))
+                raise (self._error or error).about(None) from cause
+
+    async def _run_to_the_end(self, statement: str, *values: object) -> Sequence[Row]:
+        """A caller that gives up must not cost the connection."""
+        running = spawn(self._run(statement, *values), "question")
+        running.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(running)
+
+    async def step(self, batch: Batch) -> Sequence[Row]:
+        drop, keep, put = batch.drop, batch.keep, batch.put
+        seed = crc32(self._namespace)
+        locks = sorted({crc32(name, seed) % LOCKS for name in drop.names + keep.names + put.names})
+        return await self._run(
+            "postgres_step", self._namespace, batch.owner, batch.generation, batch.in_doubt, self._label, self._lease,
+            locks, drop.names, drop.tickets, keep.names, keep.tickets,
+            put.names, put.tickets, batch.limits, len(set(put.names)) == len(put.names),
+        )  # fmt: skip
+
+    async def fetch(self, statement: str, *values: object) -> Sequence[Row]:
+        return await self._run_to_the_end(statement, *values)
+
+    async def granted(self, keys: Keys) -> Sequence[Row]:
+        return await self._run("postgres_granted", self._namespace, keys.names, keys.tickets)
+
+    async def changed(self, quiet: float) -> None:
+        await asyncio.sleep(min(0.002 + quiet / 4, 0.1))
+
+    async def sweep(self) -> None:
+        await self._run_to_the_end("postgres_sweep")
+
+    def abort(self, error: BackendError) -> None:
+        if self._error is None:
+            self._error = error
+            self.watchdog.stop()
+            self._connection.terminate()
+            self.on_lost(error)
+
+    def fileno(self) -> int:
+        # asyncpg has no public way to its socket, which a forked child must be kept from.
+        return int(self._connection._transport.get_extra_info("socket").fileno())  # type: ignore[attr-defined]
+
+
+def parse(url: str, namespace: str) -> Target:
+    where = urls.parse(url, 5432).where
+    return Target(where, partial(SqlBackend, where, partial(Postgres.open, url, where)))

@@ -1,0 +1,101 @@
+CREATE FUNCTION aiolocks_now() RETURNS bigint LANGUAGE sql
+AS $$ SELECT (date_part('epoch', clock_timestamp()) * 1000000)::bigint $$;
+
+-- Starting from the clock keeps fences rising if the database is ever made anew.
+CREATE SEQUENCE aiolocks_fence;
+SELECT setval('aiolocks_fence', aiolocks_now());
+
+-- Clients that have lately reconnected: a statement from an older connection of theirs is void.
+CREATE TABLE aiolocks_reconnects (owner text PRIMARY KEY, generation bigint NOT NULL, expires bigint NOT NULL);
+
+-- One client's batch, in one statement, so that a client that stops keeps nobody waiting.
+-- A later row about a ticket replaces an earlier one. A withdrawn ticket's row has fence 0.
+CREATE FUNCTION aiolocks_step(
+    space bytea, caller text, attempt bigint, in_doubt boolean, caller_label bytea, lease bigint, locks integer[],
+    drop_names bytea[], drop_tickets bytea[], keep_names bytea[], keep_tickets bytea[],
+    put_names bytea[], put_tickets bytea[], put_limits integer[], put_apart boolean
+) RETURNS TABLE (ticket bytea, fence bigint, granted boolean, behind bytea, recheck bigint)
+LANGUAGE plpgsql
+-- The table is small when the plans are made, and may not stay so.
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off
+AS $$
+#variable_conflict use_column
+DECLARE
+    mine bytea := convert_to(caller || ':', 'UTF8');
+    moment bigint;
+    crowded bytea[];
+    each_lock integer;
+    ignored text;
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        RAISE 'aiolocks needs default_transaction_isolation = ''read committed'' for its role';
+    END IF;
+    IF current_setting('synchronous_commit') = 'off' THEN
+        ignored := set_config('synchronous_commit', 'on', true);
+    END IF;
+    -- Held until the commit, so a name's tickets become visible in the order of their fences.
+    FOREACH each_lock IN ARRAY locks LOOP
+        ignored := pg_advisory_xact_lock(1634299756, each_lock);
+    END LOOP;
+    moment := aiolocks_now();
+
+    IF in_doubt THEN
+        INSERT INTO aiolocks_reconnects AS r VALUES (caller, attempt, moment + lease + 120000000)
+        ON CONFLICT (owner) DO UPDATE SET generation = greatest(r.generation, attempt), expires = excluded.expires;
+    END IF;
+
+    IF drop_names <> '{}' THEN
+        RETURN QUERY
+        DELETE FROM aiolocks_tickets t USING unnest(drop_names, drop_tickets) s (name, ticket)
+        WHERE (t.namespace, t.name, t.ticket) = (space, s.name, s.ticket)
+        RETURNING t.ticket, 0::bigint, false, NULL::bytea, NULL::bigint;
+        IF caller = '' THEN  -- an eviction: tell the owners
+            PERFORM pg_notify('aiolocks_' || split_part(id, ':', 1), id || ' 0')
+            FROM unnest(drop_tickets) s, encode(s, 'escape') id;
+        END IF;
+    END IF;
+
+    IF keep_names <> '{}' THEN
+        RETURN QUERY
+        UPDATE aiolocks_tickets t SET expires = moment + lease FROM unnest(keep_names, keep_tickets) s (name, ticket)
+        WHERE (t.namespace, t.name, t.ticket) = (space, s.name, s.ticket)
+        RETURNING t.ticket, t.fence, t.granted, NULL::bytea, NULL::bigint;
+    END IF;
+
+    IF put_names <> '{}' THEN
+        RETURN QUERY
+        INSERT INTO aiolocks_tickets AS t
+        SELECT space, s.name, s.ticket, nextval('aiolocks_fence'), s.admits,
+               put_apart AND (SELECT true FROM aiolocks_tickets o WHERE (o.namespace, o.name) = (space, s.name) LIMIT 1) IS NULL,
+               moment, moment + lease, caller_label
+        FROM unnest(put_names, put_tickets, put_limits) s (name, ticket, admits)
+        WHERE NOT EXISTS (SELECT FROM aiolocks_reconnects r WHERE r.owner = caller AND r.generation > attempt)
+        ON CONFLICT (namespace, name, ticket) DO UPDATE SET expires = excluded.expires
+        RETURNING t.ticket, t.fence, t.granted, NULL::bytea, NULL::bigint;
+    END IF;
+
+    crowded := ARRAY(
+        SELECT t.name FROM aiolocks_tickets t
+        WHERE t.namespace = space AND t.name = ANY (drop_names || keep_names || put_names) AND NOT t.granted
+    );
+    IF crowded = '{}' THEN
+        RETURN;
+    END IF;
+
+    DELETE FROM aiolocks_tickets t WHERE t.namespace = space AND t.name = ANY (crowded) AND t.expires <= moment;
+    RETURN QUERY
+    WITH queue AS MATERIALIZED (
+        SELECT q.*, min(q.expires) OVER (PARTITION BY q.name) - moment AS recheck
+        FROM aiolocks_queue q WHERE q.namespace = space AND q.name = ANY (crowded)
+    ), admit AS (
+        UPDATE aiolocks_tickets t SET granted = true FROM queue q
+        WHERE (t.namespace, t.name, t.ticket) = (space, q.name, q.ticket) AND q.due AND NOT q.granted
+        RETURNING CASE WHEN position(mine IN t.ticket) <> 1 THEN pg_notify(
+            'aiolocks_' || split_part(encode(t.ticket, 'escape'), ':', 1), encode(t.ticket, 'escape') || ' ' || t.fence
+        ) END
+    )
+    SELECT q.ticket, q.fence, q.due, q.behind, q.recheck FROM queue q
+    WHERE NOT q.granted AND position(mine IN q.ticket) = 1 AND (q.due OR q.ticket = ANY (keep_tickets || put_tickets));
+END
+$$;

@@ -1,0 +1,76 @@
+-- name: version
+SELECT max(version) FROM aiolocks_format
+
+-- name: entries
+SELECT label, admits, fence, since, ticket FROM aiolocks_tickets
+WHERE namespace = $1 AND name = $2 AND expires > aiolocks_now() ORDER BY fence LIMIT $3
+
+-- name: names
+SELECT DISTINCT name FROM aiolocks_tickets
+WHERE namespace = $1 AND name >= $2 AND name < $3 AND expires > aiolocks_now()
+
+-- name: postgres_hello
+SELECT pg_backend_pid(), pg_is_in_recovery(), to_regclass('aiolocks_format') IS NOT NULL,
+       current_setting('transaction_isolation')
+
+-- name: postgres_step
+SELECT * FROM aiolocks_step($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
+
+-- name: postgres_granted
+SELECT t.ticket, t.fence FROM aiolocks_tickets t JOIN unnest($2::bytea[], $3::bytea[]) s (name, ticket)
+ON (t.namespace, t.name, t.ticket) = ($1, s.name, s.ticket) WHERE t.granted
+
+-- name: postgres_sweep
+WITH old AS (
+    DELETE FROM aiolocks_reconnects WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM aiolocks_reconnects WHERE expires <= aiolocks_now() FOR UPDATE SKIP LOCKED
+    ))
+)
+DELETE FROM aiolocks_tickets WHERE ctid = ANY (ARRAY(
+    SELECT ctid FROM aiolocks_tickets WHERE expires <= (SELECT aiolocks_now()) FOR UPDATE SKIP LOCKED
+))
+
+-- name: sqlite_exists
+SELECT 1 FROM sqlite_master WHERE name = 'aiolocks_format'
+
+-- name: sqlite_schema
+CREATE TABLE aiolocks_clock (fence bigint NOT NULL, latest bigint NOT NULL);
+INSERT INTO aiolocks_clock VALUES (0, 0);
+
+-- name: sqlite_clock
+SELECT fence, latest FROM aiolocks_clock
+
+-- name: sqlite_set_clock
+UPDATE aiolocks_clock SET fence = $1, latest = $2
+
+-- name: sqlite_sweep
+DELETE FROM aiolocks_tickets WHERE expires <= $1
+
+-- name: sqlite_drop
+DELETE FROM aiolocks_tickets WHERE namespace = $1 AND name = $2 AND ticket = $3
+
+-- name: sqlite_keep
+UPDATE aiolocks_tickets SET expires = $4 WHERE namespace = $1 AND name = $2 AND ticket = $3
+RETURNING ticket, fence, granted, NULL, NULL
+
+-- name: sqlite_put
+INSERT INTO aiolocks_tickets VALUES (
+    $1, $2, $3, $4, $5, NOT EXISTS (SELECT 1 FROM aiolocks_tickets WHERE namespace = $1 AND name = $2), $6, $7, $8
+)
+ON CONFLICT DO UPDATE SET expires = excluded.expires
+RETURNING ticket, fence, granted, NULL, NULL
+
+-- name: sqlite_crowded
+SELECT 1 FROM aiolocks_tickets WHERE namespace = $1 AND name = $2 AND NOT granted LIMIT 1
+
+-- name: sqlite_expire
+DELETE FROM aiolocks_tickets WHERE namespace = $1 AND name = $2 AND expires <= $3
+
+-- name: sqlite_queue
+SELECT ticket, fence, due, behind, granted, expires FROM aiolocks_queue WHERE namespace = $1 AND name = $2
+
+-- name: sqlite_admit
+UPDATE aiolocks_tickets SET granted = true WHERE namespace = $1 AND name = $2 AND ticket = $3
+
+-- name: sqlite_granted
+SELECT ticket, fence FROM aiolocks_tickets WHERE namespace = $1 AND name = $2 AND ticket = $3 AND granted

@@ -1,0 +1,139 @@
+"""A multiplexed connection whose replies come in the order of its requests."""
+
+import asyncio
+import socket
+import ssl
+import struct
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self, cast
+
+from ..background import resolve
+from ..errors import BackendError, BackendUnavailable
+from .urls import Address, show
+from .watchdog import Watchdog
+
+OnReply = Callable[[Any], None]
+"""Gets the reply, or a BackendError if the connection drops first."""
+
+# Probes each second find a host that has restarted, without a request to the server.
+_KEEPALIVE = [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in [("TCP_KEEPIDLE", 1), ("TCP_KEEPINTVL", 1), ("TCP_KEEPCNT", 20)]
+    if hasattr(socket, name)
+]
+
+
+class Wire(asyncio.Protocol):
+    """Writes go out from plain calls and loop callbacks: there is no writer task to cancel."""
+
+    def __init__(self, where: str) -> None:
+        self.where = where
+        self.pending: deque[OnReply] = deque()
+        self.error: BackendError | None = None
+        self.on_lost: Callable[[BackendError], None] = lambda error: None
+        self.watchdog: Watchdog = Watchdog(lambda: self.pending, lambda: self._fail(f"no answer from {where}"))
+        self._loop = asyncio.get_running_loop()
+        self._transport: asyncio.Transport
+        self._output: list[bytes] = []
+
+    @classmethod
+    async def open(cls, address: Address | str, tls: ssl.SSLContext | None = None) -> Self:
+        """Connect to a host and port, or to a unix socket."""
+        loop = asyncio.get_running_loop()
+        wire = cls(address if isinstance(address, str) else show(address))
+        if isinstance(address, str):
+            await loop.create_unix_connection(lambda: wire, address)
+            return wire
+        try:
+            transport, _ = await loop.create_connection(lambda: wire, *address, ssl=tls)
+        except ssl.SSLCertVerificationError as error:
+            raise BackendError(f"{wire.where}: TLS {error.verify_message}") from error
+        except UnicodeError as error:
+            raise BackendError(f"{wire.where} is not a valid host name") from error
+        if wire.error is None:
+            for option in [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1), *_KEEPALIVE]:
+                transport.get_extra_info("socket").setsockopt(*option)
+        return wire
+
+    def receive(self, data: bytes) -> None:
+        """Parse input, and pass each reply to `pending.popleft()`. Any exception drops the connection."""
+        raise NotImplementedError
+
+    def send(self, data: bytes, on_reply: OnReply) -> None:
+        """Queue a request. It goes out by the next turn of the loop, or at `flush`."""
+        if self.error is not None:
+            self._loop.call_soon(on_reply, self.error)
+            return
+        if not self._output:
+            self._loop.call_soon(self.flush)
+        self._output.append(data)
+        self._expect(on_reply)
+
+    def send_now(self, data: bytes, on_reply: OnReply) -> None:
+        if self._output or self.error is not None:
+            self.send(data, on_reply)
+            self.flush()
+        else:
+            self._expect(on_reply)
+            self._write(data)
+
+    def flush(self) -> None:
+        if self._output:
+            data = b"".join(self._output)
+            self._output.clear()
+            self._write(data)
+
+    async def exchange(self, data: bytes) -> Any:
+        reply = self._loop.create_future()
+        self.send(data, lambda value: resolve(reply, value))
+        value = await reply
+        if self.error is not None:
+            raise self.error.about(None)
+        return value
+
+    def abort(self, error: BackendError | None = None) -> None:
+        if self.error is not None:
+            return
+        self.error = error = error or BackendUnavailable(f"{self.where}: closed")
+        self.watchdog.stop()
+        if self.pending and (sock := self._transport.get_extra_info("socket")):
+            with suppress(OSError):  # what the kernel has yet to deliver must not arrive later
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._transport.abort()
+        self._output.clear()
+        pending, self.pending = self.pending, deque()
+        self.on_lost(error)
+        for on_reply in pending:
+            on_reply(error)
+
+    def fileno(self) -> int:
+        return int(self._transport.get_extra_info("socket").fileno())
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self.watchdog.quiet = 0
+        try:
+            self.receive(data)
+        except Exception as cause:
+            self._fail(f"{self.where} sent a reply that makes no sense; is it the right kind of server?", cause)
+
+    def connection_lost(self, cause: Exception | None) -> None:
+        self._fail(f"{self.where} closed the connection{f' ({cause})' if cause else ''}", cause)
+
+    def _fail(self, message: str, cause: Exception | None = None) -> None:
+        error = BackendUnavailable(message)
+        error.__cause__ = cause
+        self.abort(error)
+
+    def _write(self, data: bytes) -> None:
+        if not self._transport.is_closing():  # else `connection_lost` is about to fail the request
+            self._transport.write(data)
+
+    def _expect(self, on_reply: OnReply) -> None:
+        if not self.pending:
+            self.watchdog.start()
+        self.pending.append(on_reply)

@@ -1,0 +1,41 @@
+"""ZooKeeper: from a URL to the back end."""
+
+import ssl
+from collections.abc import Callable
+from functools import cache, partial
+
+from ...errors import BackendError
+from .. import urls
+from ..base import Target
+from . import paths
+from .backend import ZooKeeperBackend
+from .session import Ensemble
+
+
+def parse(target: str, namespace: str) -> Target:
+    url = urls.parse(target, 2181)
+    if bool(url.username) != bool(url.password):
+        raise ValueError("digest authentication needs both a user and a password")
+    digest = f"{url.username}:{url.password}" if url.username else None
+    ensemble = Ensemble(url.where, url.hosts, url.path and paths.as_path(url.path), digest, _tls(url.query))
+    if url.query:
+        raise ValueError(f"unknown ZooKeeper option {next(iter(url.query))!r}, or one that needs ssl=true")
+    return Target(url.where, partial(ZooKeeperBackend, ensemble), None if namespace else paths.as_path)
+
+
+def _tls(query: dict[str, str]) -> Callable[[], ssl.SSLContext] | None:
+    if not urls.flag(query, "ssl"):
+        return None
+    authority, certificate, key = (query.pop(f"ssl_{each}", None) for each in ("ca_certs", "certfile", "keyfile"))
+
+    @cache
+    def context() -> ssl.SSLContext:
+        try:
+            made = ssl.create_default_context(cafile=authority)
+            if certificate:
+                made.load_cert_chain(certificate, key)
+        except OSError as error:
+            raise BackendError(f"cannot load the TLS files for ZooKeeper: {error}") from error
+        return made
+
+    return context

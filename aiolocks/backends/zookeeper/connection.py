@@ -1,0 +1,132 @@
+"""One connection to a ZooKeeper server, on aiozk's codec."""
+
+import struct
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from aiozk import exc, protocol
+
+from ...background import resolve
+from ...errors import BackendError, BackendUnavailable
+from ..wire import OnReply, Wire
+
+MAX_FRAME = 256 * 2**20  # room for the list of 100,000 long names
+
+NO_NODE: int = exc.NoNode.error_code
+NO_AUTH: int = exc.NoAuth.error_code
+NODE_EXISTS: int = exc.NodeExists.error_code
+
+_LENGTH = struct.Struct("!i")
+_HEADER = struct.Struct("!iqi")  # xid, zxid, error
+_THROTTLED = -127
+_ENDS_CONNECTION = {
+    _THROTTLED,
+    *(each.error_code for each in (exc.ConnectionLoss, exc.OperationTimeout, exc.SessionExpired, exc.SessionMoved)),
+}
+
+Answer = bytes | int
+"""A reply's body, still encoded, or its error code."""
+
+
+class CreateContainerRequest(protocol.CreateRequest):  # type: ignore[misc]
+    opcode = 19  # with the plain opcode, the container flag is ignored and the node is never reaped
+
+
+def refusal(where: str, code: int, path: str) -> BackendError:
+    if code == NO_AUTH:
+        return BackendError(f"{where} denies permission on {path} (NoAuth); check the user and password")
+    kind = exc.response_error_xref.get(code)
+    return BackendError(f"{where} refuses {path}: {kind.__name__ if kind else f'error {code}'}")
+
+
+def _framed(body: bytes) -> bytes:
+    return _LENGTH.pack(len(body)) + body
+
+
+class Channel(Wire):
+    def __init__(self, where: str) -> None:
+        super().__init__(where)
+        self.on_event: Callable[[str, bool], None] = lambda path, deleted: None
+        self.zxid = 0
+        self.xid = 0  # of the last request
+        self._input = bytearray()
+        self._greeted = False
+
+    async def greet(self, session: int, password: bytes, timeout: float) -> Any:
+        # No zxid is claimed, so that a server restarted empty says "expired" and does not just hang
+        # up. The sync that follows every handshake is what brings this server up to date.
+        request = protocol.ConnectRequest(
+            protocol_version=0,
+            last_seen_zxid=0,
+            timeout=round(timeout * 1000),
+            session_id=session,
+            password=password,
+            read_only=False,
+        )
+        reply = self._loop.create_future()
+        self.send(_framed(request.serialize()), partial(resolve, reply))
+        if isinstance(answer := await reply, BackendError):
+            raise answer
+        return answer
+
+    def request(self, request: Any, on_answer: Callable[[Answer], None] | None = None) -> None:
+        """If the connection drops first, there is no answer."""
+        self._request(request, lambda answer: on_answer(answer) if on_answer and self.error is None else None)
+
+    async def ask(self, *requests: Any) -> list[Answer]:
+        answers: list[Answer] = []
+        done = self._loop.create_future()
+
+        def collect(answer: Answer) -> None:
+            answers.append(answer)
+            if len(answers) == len(requests):
+                resolve(done, None)
+
+        for request in requests:
+            self._request(request, collect)
+        if requests:
+            await done
+        if self.error is not None:
+            raise self.error.about(None)
+        return answers
+
+    def _request(self, request: Any, on_answer: OnReply) -> None:
+        xid = request.special_xid
+        if xid is None:
+            xid = self.xid = self.xid % 2**30 + 1
+        self.send(_framed(request.serialize(xid)), partial(self._answered, xid, on_answer))
+
+    def _answered(self, xid: int, on_answer: OnReply, reply: tuple[int, Answer] | BackendError) -> None:
+        if isinstance(reply, BackendError):
+            return on_answer(reply)
+        if reply[0] != xid or (type(reply[1]) is int and reply[1] in _ENDS_CONNECTION):
+            self.abort(BackendUnavailable(f"{self.where} broke off the session's connection"))
+        on_answer(reply[1])
+
+    def receive(self, data: bytes) -> None:
+        buffer = self._input
+        buffer += data
+        start = 0
+        while self.error is None and len(buffer) - start >= 4:
+            length = _LENGTH.unpack_from(buffer, start)[0]
+            if not _HEADER.size <= length <= (MAX_FRAME if self._greeted else 1024):
+                raise ValueError(f"a frame of {length} bytes")
+            if len(buffer) - start - 4 < length:
+                break
+            self._dispatch(bytes(buffer[start + 4 : start + 4 + length]))
+            start += 4 + length
+        del buffer[:start]
+
+    def _dispatch(self, frame: bytes) -> None:
+        if not self._greeted:
+            self._greeted = True
+            greeting = protocol.ConnectResponse.deserialize(frame)
+            return self.pending.popleft()(greeting)
+        xid, zxid, code = _HEADER.unpack_from(frame)
+        if xid == protocol.WATCH_XID:
+            event = protocol.WatchEvent.deserialize(frame[_HEADER.size :])
+            self.on_event(event.path or "", event.type == event.DELETED)
+        else:
+            self.zxid = max(zxid, self.zxid)
+            self.pending.popleft()((xid, code or frame[_HEADER.size :]))

@@ -1,0 +1,60 @@
+"""Names as paths, and tickets as the node names that Curator and kazoo understand."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from ...tickets import UNLIMITED, Ticket
+
+LAST_SEQUENCE = 2**31 - 1  # the server's counter sticks here, or goes negative
+UNIQUE = len("_c_") + 36  # this much of our node's name tells it from all others
+
+_MARKERS = {"mutex": "lock-", "write": "__WRIT__", "read": "__READ__"}
+_TICKET = re.compile(r"(?:-limit(\d+))?(?:-lock-|__lock__|__WRIT__|(__READ__|__rlock__))(-?\d+)$")
+_FORBIDDEN = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\uf8ff\ufff0-\U0010ffff]|/\.{0,2}(/|$)")
+
+
+class Place(NamedTuple):
+    """A ticket in a list of children. Places sort in queue order."""
+
+    sequence: int
+    child: str
+    limit: int
+
+
+def encode(name: str) -> str:
+    """Any text as one path segment."""
+    return name.replace(".", "%2E") if name in (".", "..") else quote(name, safe=":@,=+")
+
+
+decode = unquote
+
+
+def as_path(name: str) -> str:
+    """A name that is meant as a path."""
+    path = name if name.startswith("/") else f"/{name}"
+    if _FORBIDDEN.search(path):
+        raise ValueError(
+            f"{name!r} is not a ZooKeeper path: it has an empty, '.' or '..' segment, or a character"
+            " that ZooKeeper forbids"
+        )
+    return path
+
+
+def child_prefix(owner: str, ticket: Ticket) -> str:
+    """All of a node's name but its sequence. Other libraries see a semaphore's permit as a mutex."""
+    marker = _MARKERS.get(ticket.kind) or f"limit{ticket.limit}-lock-"
+    return f"_c_{owner[:8]}-{owner[8:12]}-{owner[12:16]}-{owner[16:]}-{ticket.number:012x}-{marker}"
+
+
+def place(child: str) -> Place | None:
+    found = _TICKET.search(child)
+    if found is None:
+        return None
+    limit, reader, sequence = found.groups()
+    position = int(sequence) if sequence[0] != "-" else LAST_SEQUENCE
+    return Place(position, child, UNLIMITED if reader else int(limit or 1) or 1)
+
+
+def places(children: list[str]) -> list[Place]:
+    return sorted(filter(None, map(place, children)))

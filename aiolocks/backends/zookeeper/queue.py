@@ -1,0 +1,271 @@
+"""This client's nodes under one lock's path, and what it knows of the others there."""
+
+from __future__ import annotations
+
+import random
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from aiozk import protocol
+from aiozk.protocol.primitives import Long, UString
+
+from ...background import log
+from ...tickets import Ticket, count_granted
+from ..base import GONE
+from . import paths
+from .connection import NO_NODE, NODE_EXISTS, Answer, Channel, CreateContainerRequest, refusal
+from .session import lineage
+
+if TYPE_CHECKING:
+    from .backend import ZooKeeperBackend
+
+EPHEMERAL_SEQUENTIAL = protocol.CreateRequest.EPHEMERAL_FLAG | protocol.CreateRequest.SEQUENTIAL_FLAG
+
+
+class Node:
+    """A ticket's node. It has no `child` name until the server has said what that is."""
+
+    __slots__ = ("child", "confirmed", "granted", "in_doubt", "prefix", "queue", "ticket", "watched")
+
+    def __init__(self, queue: Queue, ticket: Ticket) -> None:
+        self.queue = queue
+        self.ticket = ticket
+        self.prefix = paths.child_prefix(queue.backend.owner, ticket)
+        self.child = ""
+        self.in_doubt = False  # a create has been sent and not answered
+        self.granted: bool | None = None
+        self.watched = False
+        self.confirmed = 0.0
+
+    def report(self) -> None:
+        if self.granted is not None and not self.ticket.leaving:
+            (self.ticket.granted if self.granted else self.ticket.queued)(self.confirmed)
+
+
+class Queue:
+    """New tickets only ever join the back, so an old list of children overstates what is ahead of
+    ours. A grant read from it is safe, and it need only be fetched again when it grants nothing."""
+
+    __slots__ = ("backend", "exists", "nodes", "path", "spent", "view", "waiting", "watches")
+
+    def __init__(self, backend: ZooKeeperBackend, path: str) -> None:
+        self.backend = backend
+        self.path = path
+        self.exists = backend.shared  # a guess, put right by a failed create
+        self.nodes: dict[str, Node] = {}  # by child name
+        self.waiting: dict[Node, None] = {}  # not granted, with or without a child name
+        self.view: dict[str, int] = {}  # child name to limit, in queue order
+        self.watches: set[str] | None = None  # other clients' children
+        self.spent: list[Node] | None = None  # waiting for a new sequence counter
+
+    def create(self, channel: Channel, node: Node) -> None:
+        backend = self.backend
+        if self.spent:
+            return self.spent.append(node)
+        backend.list_soon(self)
+        refusals: list[Answer] = []
+        if not self.exists:
+            self.exists = True
+            for path in lineage(self.path)[backend.depth :]:
+                container = CreateContainerRequest(path=path, data=b"", acl=backend.session.acl, flags=4)
+                channel.request(container, refusals.append)
+        node.in_doubt = True
+        request = protocol.Create2Request(
+            path=f"{self.path}/{node.prefix}",
+            data=backend.label,
+            acl=backend.session.acl,
+            flags=EPHEMERAL_SEQUENTIAL,
+        )
+        channel.request(request, partial(self._created, channel, node, monotonic(), refusals))
+
+    def _created(self, channel: Channel, node: Node, sent: float, parents: list[Answer], answer: Answer) -> None:
+        node.in_doubt = False
+        if isinstance(answer, bytes):
+            path, offset = UString.parse(answer, 0)
+            return self._adopt(channel, node, path[len(self.path) + 1 :], Long.parse(answer, offset)[0], sent)
+        if node.ticket.leaving:
+            return self.backend.forget(node)
+        denied = [code for code in parents if isinstance(code, int) and code not in (NO_NODE, NODE_EXISTS)]
+        if answer == NO_NODE and not (denied and parents[-1] in (NO_NODE, denied[-1])):
+            self.exists = False
+            self.create(channel, node)
+        else:
+            self.exists = self.backend.shared
+            node.ticket.refused(refusal(channel.where, denied[-1] if denied else answer, self.path))
+
+    def _adopt(self, channel: Channel, node: Node, child: str, czxid: int, sent: float) -> None:
+        node.child = child
+        self.nodes[child] = node
+        if node.ticket.leaving:
+            return self.delete(channel, node)
+        if not 0 <= int(child[len(node.prefix) :]) < paths.LAST_SEQUENCE:
+            return self._renew_counter(channel, node, sent)
+        node.confirmed = sent
+        node.ticket.fence = self.backend.session.fence_base + czxid
+        self.backend.watch_soon(node)
+
+    def _renew_counter(self, channel: Channel, node: Node, sent: float) -> None:
+        """A spent counter orders nothing. So nobody joins, the queue drains, and its path is made anew."""
+
+        def removed(answer: Answer) -> None:
+            del self.nodes[node.child]
+            node.child, node.in_doubt = "", False
+            if node.ticket.leaving:
+                self.backend.forget(node)
+            if not self.spent:
+                self.spent = []
+                channel.request(protocol.DeleteRequest(path=self.path, version=-1), tried)
+            self.spent.append(node)
+
+        def tried(answer: Answer) -> None:
+            drained = isinstance(answer, bytes) or answer == NO_NODE
+            for each in () if drained else list(self.spent or ()):
+                if not each.ticket.leaving:
+                    each.ticket.queued(sent)
+            self.backend.loop.call_later(0 if drained else random.uniform(0.02, 0.2), again)
+
+        def again() -> None:
+            if channel.error is None:
+                spent, self.spent = self.spent or [], None
+                for each in spent:
+                    if not each.ticket.leaving:
+                        self.create(channel, each)
+
+        node.in_doubt = True
+        channel.request(protocol.DeleteRequest(path=f"{self.path}/{node.child}", version=-1), removed)
+
+    def delete(self, channel: Channel, node: Node) -> None:
+        node.ticket.sends += 1
+        request = protocol.DeleteRequest(path=f"{self.path}/{node.child}", version=-1)
+        channel.request(request, partial(self._deleted, channel, node))
+        if self.view.pop(node.child, None) and self.waiting:
+            self._evaluate(channel)
+
+    def _deleted(self, channel: Channel, node: Node, answer: Answer) -> None:
+        if isinstance(answer, int) and answer != NO_NODE:
+            log.error("a ticket stays until its client closes: %s", refusal(channel.where, answer, self.path))
+        self.backend.forget(node, answer == NO_NODE and node.ticket.sends == 1)
+
+    def refresh(self, channel: Channel) -> None:
+        channel.request(protocol.GetChildrenRequest(path=self.path, watch=False), partial(self._listed, channel))
+
+    def _listed(self, channel: Channel, answer: Answer) -> None:
+        children = self._children(channel, answer)
+        if children is None:
+            return
+        leaving = {child for child, node in self.nodes.items() if node.ticket.leaving}
+        self.view = {child: limit for _, child, limit in paths.places(children) if child not in leaving}
+        for child, node in list(self.nodes.items()):
+            if child not in self.view and not node.ticket.leaving and not node.in_doubt:
+                node.ticket.gone(GONE)
+        self._evaluate(channel)
+
+    def _children(self, channel: Channel, answer: Answer) -> list[str] | None:
+        if isinstance(answer, bytes):
+            return list(protocol.GetChildrenResponse.deserialize(answer).children)
+        if answer == NO_NODE:
+            return []
+        for node in list(self.waiting):
+            node.ticket.refused(refusal(channel.where, answer, self.path))
+        return None
+
+    def _evaluate(self, channel: Channel, watch: bool = True) -> bool:
+        """Report what the view grants, and watch what holds up the next. Returns whether any waits."""
+        order = list(self.view)
+        granted = set(order[: count_granted(self.view.values())])
+        first = None
+        for node in list(self.waiting):
+            if node.child in self.view and not node.in_doubt and not node.ticket.leaving:
+                if node.granted is not (node.child in granted):
+                    node.granted = node.child in granted
+                    if node.granted:
+                        del self.waiting[node]
+                    node.report()
+                if first is None and not node.granted and not node.ticket.leaving:
+                    first = node
+        if first is not None and watch and first.child in self.view:
+            for child in self._blockers(first.child):
+                self._watch(channel, child)
+        return first is not None
+
+    def _blockers(self, child: str) -> list[str]:
+        """The tickets ahead of `child`, one of which must go before it can be granted."""
+        order = list(self.view)
+        ahead = order[: order.index(child)]
+        tightest = min(reversed([*ahead, child]), key=self.view.__getitem__)
+        limit = self.view[tightest]
+        if tightest == child:
+            return ahead[-limit:]
+        return [tightest] if limit == 1 else [tightest, *ahead[-limit:]]
+
+    def _watch(self, channel: Channel, child: str) -> None:
+        if self.watches is None:
+            self.watches = set()
+        if child not in self.watches and child not in self.nodes:  # our own are watched in any case
+            self.watches.add(child)
+            self.send_watch(channel, child)
+
+    def send_watch(self, channel: Channel, child: str) -> None:
+        def answered(answer: Answer) -> None:
+            if answer == NO_NODE:
+                self.changed(channel, child, True)
+            elif isinstance(answer, int):
+                self._children(channel, answer)
+
+        # Unlike `exists`, this leaves no watch behind on a node that has already gone.
+        channel.request(protocol.GetDataRequest(path=f"{self.path}/{child}", watch=True), answered)
+
+    def changed(self, channel: Channel, child: str, deleted: bool) -> None:
+        node = self.nodes.get(child)
+        if node is not None and node.ticket.leaving:
+            return
+        if not deleted:
+            return self.send_watch(channel, child)
+        if self.watches is not None:
+            self.watches.discard(child)
+        self.view.pop(child, None)
+        if node is not None:
+            node.ticket.gone(GONE)
+        waiting = len(self.waiting)
+        if self._evaluate(channel, watch=False):
+            if len(self.waiting) == waiting:
+                self.backend.list_soon(self)
+            else:
+                self._evaluate(channel)
+
+    def resume(self, channel: Channel, nodes: list[Node]) -> None:
+        """After a handshake: find the nodes whose creates went unanswered, and finish what was begun."""
+
+        def listed(answer: Answer) -> None:
+            children = self._children(channel, answer) or []
+            by_prefix = {child[: paths.UNIQUE]: child for child in children}
+            for node in doubtful:
+                child = by_prefix.get(node.prefix[: paths.UNIQUE])
+                if child is None:
+                    self._created(channel, node, sent, [], NO_NODE)
+                else:
+                    look = protocol.ExistsRequest(path=f"{self.path}/{child}", watch=False)
+                    channel.request(look, partial(found, node, child))
+            self.refresh(channel)
+
+        def found(node: Node, child: str, answer: Answer) -> None:
+            if isinstance(answer, int):
+                return self._created(channel, node, sent, [], answer)
+            node.in_doubt = False
+            self._adopt(channel, node, child, Long.parse(answer, 0)[0], sent)
+
+        sent = monotonic()
+        doubtful = [node for node in nodes if node.in_doubt]
+        for node in doubtful:
+            self.nodes.pop(node.child, None)
+            node.child = ""
+        if doubtful:
+            channel.request(protocol.GetChildrenRequest(path=self.path, watch=False), listed)
+        elif self.waiting:
+            self.backend.list_soon(self)
+        for node in nodes:
+            if node.child and node.ticket.leaving:
+                self.delete(channel, node)
+            elif not node.child and not node.in_doubt:
+                self.create(channel, node)

@@ -1,0 +1,55 @@
+"""Tasks that belong to aiolocks and not to the caller that happened to start them."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+log = logging.getLogger("aiolocks")
+
+
+def spawn(work: Coroutine[Any, Any, T], name: str) -> "asyncio.Task[T]":
+    # Made directly: an eager task factory would run it in the middle of the caller.
+    return asyncio.Task(work, name=f"aiolocks {name}", context=Context())
+
+
+def resolve(future: "asyncio.Future[T]", value: T) -> None:
+    """Wake whoever awaits `future`, unless they have been woken or cancelled already."""
+    if not future.done():
+        future.set_result(value)
+
+
+class Chore:
+    """A task that runs while there is work for it, and that only `stop` can stop.
+
+    The end of `asyncio.run` cancels every task, while holders still need renewals and withdrawals.
+    """
+
+    def __init__(self, work: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
+        self._work = work
+        self._name = name
+        self._task: asyncio.Task[None] | None = None
+        self._stopped = False
+
+    def start(self) -> None:
+        if (self._task is None or self._task.done()) and not self._stopped:
+            self._task = spawn(self._work(), self._name)
+            self._task.add_done_callback(self._ended)
+
+    def restart(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+
+    async def stop(self) -> None:
+        self._stopped = True
+        if self._task is not None and self._task.cancel():
+            await asyncio.wait([self._task])
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        if task.cancelled():
+            self.start()
+        elif error := task.exception():
+            log.error("the %s task failed", self._name, exc_info=error)

@@ -1,0 +1,246 @@
+"""`connect`, and the client that it returns."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import os
+import re
+import socket
+import string
+from asyncio import get_running_loop
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import suppress
+from typing import Any, ParamSpec, Self, TypeVar
+
+from . import arguments, backends
+from .arguments import MAX_NAME_BYTES, Duration
+from .backends.base import Settings
+from .background import log
+from .errors import BackendUnavailable, ClientClosed, LockLost, Unsupported
+from .hold import Hold
+from .locks import Lock, RWLock
+from .session import Session
+from .tickets import UNLIMITED, Kind, Queue
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def connect(target: object, *, lease: Duration = 30, namespace: str = "aiolocks", label: str | None = None) -> Client:
+    """Make a client. It does no I/O until it is entered or first used.
+
+    `target` is a URL, a `redis.asyncio` client, or a list of those for Redlock. `lease` is how long
+    a dead client's tickets outlive it. `label` is what others see of this client.
+    """
+    return Client(target, lease=lease, namespace=namespace, label=label)
+
+
+class Client:
+    """Hands out locks. One client serves any number of tasks, event loops, threads and forks."""
+
+    def __init__(self, target: object, *, lease: Duration, namespace: str, label: str | None) -> None:
+        self._sessions: dict[asyncio.AbstractEventLoop, Session] = {}
+        self._closed = False
+        self._lease = arguments.lease(lease)
+        self._namespace = arguments.text("namespace", namespace, most=255, empty=True)
+        self._label = None if label is None else arguments.text("label", label, empty=True)
+        self._target = backends.parse(target, self._namespace)
+
+    def lock(
+        self,
+        name: str,
+        *,
+        timeout: Duration | None = None,
+        max_hold: Duration | None = None,
+        cancel_on_loss: bool = True,
+    ) -> Lock:
+        """A mutex. A hold is lost after `max_hold`; a loss cancels the body, unless told not to."""
+        return Lock(self, (self._name(name),), "mutex", 1, timeout, max_hold, cancel_on_loss)
+
+    def rwlock(
+        self,
+        name: str,
+        *,
+        timeout: Duration | None = None,
+        max_hold: Duration | None = None,
+        cancel_on_loss: bool = True,
+    ) -> RWLock:
+        """A read-write lock. Its `write` side is the same lock as `lock(name)`."""
+        names = (self._name(name, "read"),)
+        return RWLock(
+            Lock(self, names, "read", UNLIMITED, timeout, max_hold, cancel_on_loss),
+            Lock(self, names, "write", 1, timeout, max_hold, cancel_on_loss),
+        )
+
+    def semaphore(
+        self,
+        name: str,
+        limit: int,
+        *,
+        timeout: Duration | None = None,
+        max_hold: Duration | None = None,
+        cancel_on_loss: bool = True,
+    ) -> Lock:
+        """A lock that admits `limit` holders."""
+        names = (self._name(name, "semaphore"),)
+        return Lock(self, names, "semaphore", arguments.limit(limit), timeout, max_hold, cancel_on_loss)
+
+    def lock_all(
+        self,
+        names: Iterable[str],
+        *,
+        timeout: Duration | None = None,
+        max_hold: Duration | None = None,
+        cancel_on_loss: bool = True,
+    ) -> Lock:
+        """The mutexes of all these names or of none, free of deadlock in any order."""
+        ordered = tuple(map(self._name, arguments.names(names)))
+        return Lock(self, ordered, "mutex", 1, timeout, max_hold, cancel_on_loss)
+
+    def locked(
+        self,
+        name: str,
+        *,
+        timeout: Duration | None = None,
+        max_hold: Duration | None = None,
+        cancel_on_loss: bool = True,
+    ) -> Callable[[Callable[P, Awaitable[T]]], Callable[P, Coroutine[Any, Any, T]]]:
+        """Run an async function under a mutex. `name` is a format string, filled from the call's arguments."""
+        template = arguments.text("name", name)
+        wait, longest = arguments.timeout(timeout), arguments.max_hold(max_hold)
+        fields = {re.split(r"[.\[]", part[1])[0] for part in string.Formatter().parse(template) if part[1] is not None}
+
+        def decorate(function: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+            title = getattr(function, "__qualname__", type(function).__name__)
+            if not inspect.iscoroutinefunction(function):
+                raise TypeError(f"locked() decorates async functions, and {title} is not one")
+            signature = inspect.signature(function)
+            if unknown := sorted(fields - set(signature.parameters)):
+                raise ValueError(f"the name {template!r} uses {{{unknown[0]}}}, which is no parameter of {title}")
+            defaults = {field: signature.parameters[field].default for field in fields}
+
+            @functools.wraps(function)
+            async def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+                name = template.format_map(defaults | signature.bind(*args, **kwargs).arguments)
+                async with self.lock(name, timeout=wait, max_hold=longest, cancel_on_loss=cancel_on_loss):
+                    result: T = await function(*args, **kwargs)
+                    return result
+
+            return wrapper
+
+        return decorate
+
+    async def run_as_leader(self, name: str, work: Callable[[Hold], Awaitable[T]]) -> T:
+        """Run `await work(hold)` while leader, and return its result.
+
+        A loss cancels `work`, and it stands again. Once the server has answered, it outlasts any outage.
+        """
+        lock = self.lock(name)
+        if not callable(work):
+            raise TypeError(f"work must be an async function of the hold, not {type(work).__name__}")
+        await self._connect(name)
+        while True:
+            hold = None
+            try:
+                async with lock as hold:
+                    return await work(hold)
+            except LockLost:
+                if hold is None or not hold.lost:
+                    raise
+            except BackendUnavailable as error:
+                if hold is not None:
+                    raise
+                log.warning("still standing for leader: %s", error)
+                await asyncio.sleep(0.1)
+
+    async def inspect(self, name: str) -> Queue:
+        """Who holds the name and who waits for it."""
+        name = self._name(name)
+        session = self._session(name)
+        return Queue.of(name, await session.ask(lambda: session.backend.entries(name), name))
+
+    async def names(self, prefix: str = "") -> list[str]:
+        """The names that have tickets, sorted."""
+        prefix = arguments.text("prefix", prefix, empty=True)
+        session = self._session()
+        return sorted(await session.ask(lambda: session.backend.names(prefix)))
+
+    async def force_release(self, name: str) -> int:
+        """Evict the holders and return how many. They hear within a third of their lease."""
+        # Listed first and evicted by identity, so that a repeated request spares their successors.
+        queue = await self.inspect(name)
+        if queue.holders:
+            session = self._session(name)
+            await session.ask(lambda: session.backend.evict(queue.name, queue.holders), name)
+        return len(queue.holders)
+
+    async def aclose(self) -> None:
+        """Tell the holders, fail the waiters, withdraw every ticket and disconnect, within 2 s."""
+        import anyio  # here, to keep it out of `import aiolocks`
+
+        self._closed = True
+        self._forget_closed_loops()
+        closing: list[asyncio.Future[None]] = []
+        for loop, session in list(self._sessions.items()):
+            if loop is get_running_loop():
+                closing.append(session.close())
+            else:
+                done = asyncio.run_coroutine_threadsafe(session.aclose(), loop)
+                if loop.is_running():
+                    closing.append(asyncio.wrap_future(done))
+        if closing:
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait(closing, timeout=1.9)
+
+    async def __aenter__(self) -> Self:
+        """Connect now. This also reopens a closed client, as an app's second start-up needs."""
+        self._closed = False
+        try:
+            await self._connect()
+        except BaseException:
+            if session := self._sessions.get(get_running_loop()):
+                session.close_if_idle()
+            raise
+        return self
+
+    async def __aexit__(self, *details: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        return f"<Client {self._target.where} namespace={self._namespace!r}{' closed' * self._closed}>"
+
+    def __del__(self) -> None:
+        for loop, session in list(getattr(self, "_sessions", {}).items()):
+            with suppress(RuntimeError):  # that loop has closed
+                loop.call_soon_threadsafe(session.close_if_idle)
+
+    def _name(self, name: str, kind: Kind = "mutex") -> str:
+        if not (type(name) is str and 0 < len(name) <= MAX_NAME_BYTES and name.isascii()):
+            name = arguments.text("name", name)
+        target = self._target
+        if target.mutex_only and kind != "mutex":
+            raise Unsupported("Redlock offers mutexes only, since its servers share no queue", name=name)
+        if target.check_name is not None:
+            target.check_name(name)
+        return name
+
+    def _session(self, name: str | None = None) -> Session:
+        if self._closed:
+            raise ClientClosed("the client was closed", name=name)
+        session = self._sessions.get(get_running_loop())
+        if session is None:
+            self._forget_closed_loops()
+            label = f"{socket.gethostname()}:{os.getpid()}" if self._label is None else self._label
+            session = Session(self._target, Settings(self._lease, self._namespace, label), self._sessions)
+        return session
+
+    async def _connect(self, name: str | None = None) -> None:
+        session = self._session(name)
+        await session.ask(session.backend.connect, name)
+
+    def _forget_closed_loops(self) -> None:
+        for loop, session in list(self._sessions.items()):
+            if loop.is_closed():
+                session.disown("its event loop was closed")

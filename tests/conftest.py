@@ -1,0 +1,137 @@
+"""A test that takes `site`, or a fixture built on it, runs on every back end where it can.
+
+`@pytest.mark.on(...)` and `@pytest.mark.without(...)` narrow that. A test that takes `make` also runs for
+each kind of exclusive lock. Servers are shared; each test has a namespace of its own.
+"""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import secrets
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import aiolocks
+
+from .lab import sites, worker
+from .lab.install import CONDA, ROOT, newer_redis
+from .lab.relay import Relay
+
+BASIC = ["memory", "sqlite", "redis", "zookeeper", "postgres"]
+EVERYWHERE = [*BASIC, "pgbouncer", "sentinel", "cluster", "redlock", *filter(newer_redis, CONDA)]
+
+_stack = contextlib.ExitStack()
+_sites = {}
+
+
+def _site(name):
+    if name not in _sites:
+        _sites[name] = _stack.enter_context(sites.running(name))
+    return _sites[name]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    with ThreadPoolExecutor() as pool:
+        node.workerinput["sites"] = [(site.name, site.url, site.ports) for site in pool.map(_site, EVERYWHERE)]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "on(*sites): run on these sites only")
+    config.addinivalue_line("markers", "without(*sites): leave these sites or kinds out")
+    config.addinivalue_line("markers", "heavy: keeps the processors busy, so it runs apart from the tests of timing")
+    config.add_cleanup(_stack.close)
+    for name, url, ports in getattr(config, "workerinput", {}).get("sites", ()):
+        _sites[name] = sites.Site(name, url, ports)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks every test, for long enough to disturb a one-second lease
+
+
+def pytest_generate_tests(metafunc):
+    fixtures, test = metafunc.fixturenames, metafunc.definition
+    if "site" not in fixtures:
+        return
+    left_out = {name for mark in test.iter_markers("without") for name in mark.args}
+    left_out |= {"memory", "sqlite"} if "relay" in fixtures else {"memory"} if "process" in fixtures else set()
+    chosen = test.get_closest_marker("on")
+    names = [name for name in (chosen.args if chosen else EVERYWHERE) if name not in left_out]
+    if "kind" in fixtures:
+        cases = [(name, kind) for name in names for kind in (worker.KINDS if name in BASIC else ["mutex"])]
+        metafunc.parametrize("site,kind", [case for case in cases if case[1] not in left_out], indirect=["site"])
+    else:
+        metafunc.parametrize("site", names, indirect=True)
+
+
+@pytest.fixture
+def site(request):
+    return _site(request.param)
+
+
+@pytest.fixture
+def make(kind):
+    return worker.KINDS[kind]
+
+
+@pytest.fixture
+def namespace():
+    return f"test{secrets.token_hex(6)}"
+
+
+@pytest.fixture
+async def open_client(namespace):
+    """Makes clients of any target, and closes them at the end."""
+    clients = []
+
+    def open_client(target, **options):
+        clients.append(aiolocks.connect(target, **{"namespace": namespace, **options}))
+        return clients[-1]
+
+    yield open_client
+    await asyncio.gather(*(client.aclose() for client in clients))
+
+
+@pytest.fixture
+def connect(site, open_client):
+    """Makes connected clients of the site, directly or through a relay."""
+
+    async def connect(via=None, **options):
+        return await open_client((via or site).url, **options).__aenter__()
+
+    return connect
+
+
+@pytest.fixture
+def relay(site):
+    with Relay(site) as relay:
+        yield relay
+
+
+@pytest.fixture
+async def process(site, namespace):
+    """Starts workers, and kills those still running at the end."""
+    started = []
+
+    async def process(action, *arguments, lease=30, kind="mutex"):
+        command = [sys.executable, worker.__file__, site.url, namespace, lease, kind, action, *arguments]
+        started.append(
+            await asyncio.create_subprocess_exec(*map(str, command), stdout=asyncio.subprocess.PIPE, cwd=ROOT)
+        )
+        return started[-1]
+
+    yield process
+    for child in started:
+        if child.returncode is None:
+            child.kill()
+        await child.communicate()
+
+
+@pytest.fixture(autouse=True)
+def no_errors_in_the_background(caplog):
+    yield
+    errors = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
+    assert not [(record.getMessage(), record.exc_info) for record in errors if record.name in ("asyncio", "aiolocks")]

@@ -1,0 +1,1 @@
+"""Throwaway servers and a faulty network, all on loopback, for the tests, the benchmarks and the demo."""

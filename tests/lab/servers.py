@@ -1,0 +1,216 @@
+"""One real server process each."""
+
+import contextlib
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from .install import classpath, program
+
+HOST = "127.0.0.1"
+_reserved = []
+
+
+def free_port():
+    """Below the range of outgoing ports. Its UDP twin is kept, so that no other test process takes it."""
+    while True:
+        port, twin = random.SystemRandom().randrange(15000, 32000), socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            twin.bind((HOST, port))
+            with socket.socket() as probe:
+                probe.bind((HOST, port))
+        except OSError:
+            twin.close()
+        else:
+            _reserved.append(twin)
+            return port
+
+
+def wait_until(condition, what, seconds=60):
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(OSError, redis.RedisError):
+            if result := condition():
+                return result
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(0.02)
+
+
+class Server:
+    user = None
+    stop_signal = signal.SIGKILL
+
+    def __init__(self):
+        self.port = free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="aiolocks-"))
+        self.process = None
+        if self.user:
+            shutil.chown(self.folder, self.user)
+
+    def launch(self):
+        with open(self.folder / "log", "ab") as log:
+            self.process = subprocess.Popen(
+                self.command(), cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log, user=self.user
+            )
+
+    def wait(self):
+        def up():
+            if self.process.poll() is not None:
+                raise RuntimeError(f"{type(self).__name__} ended:\n{(self.folder / 'log').read_text()[-2000:]}")
+            return self.ready()
+
+        wait_until(up, type(self).__name__)
+
+    def start(self):
+        self.launch()
+        self.wait()
+
+    def kill(self):
+        if self.process is not None and self.process.poll() is None:
+            self.resume()
+            self.process.send_signal(self.stop_signal)
+            self.process.wait()
+
+    def pause(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def close(self):
+        self.kill()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *details):
+        self.close()
+
+
+class Redis(Server):
+    def __init__(self, *settings, binary="redis-server", password=None):
+        super().__init__()
+        self.binary = binary
+        self.url = f"redis://{HOST}:{self.port}"
+        self.admin = redis.Redis(
+            HOST, self.port, password=password, decode_responses=True, protocol=2, socket_timeout=2,
+            retry=Retry(NoBackoff(), 1),
+        )  # fmt: skip
+        lines = [f"port {self.port}", f"bind {HOST}", *self.defaults(password), *settings]
+        (self.folder / "redis.conf").write_text("\n".join(lines) + "\n")
+
+    def defaults(self, password):
+        secret = [f"requirepass {password}", f"masterauth {password}"] if password else []
+        return ['save ""', "repl-diskless-sync-delay 0", *secret]
+
+    def command(self):
+        return [program(self.binary), "redis.conf"]
+
+    def ready(self):
+        return self.admin.ping()
+
+    def replicas(self):
+        return sum(key.startswith("slave") and isinstance(value, dict) and value["state"] == "online"
+                   for key, value in self.admin.info("replication").items())  # fmt: skip
+
+    def close(self):
+        self.admin.close()
+        super().close()
+
+
+class Sentinel(Redis):
+    def defaults(self, password):
+        return []
+
+    def command(self):
+        return [*super().command(), "--sentinel"]
+
+
+class ZooKeeper(Server):
+    main = "org.apache.zookeeper.server.ZooKeeperServerMain"
+
+    def __init__(self, *settings):
+        super().__init__()
+        self.url = f"zookeeper://{HOST}:{self.port}"
+        self.settings = [
+            f"clientPort={self.port}", f"clientPortAddress={HOST}", f"dataDir={self.folder / 'data'}", "tickTime=250",
+            "maxSessionTimeout=60000", "admin.enableServer=false", "forceSync=no", "maxClientCnxns=0",
+            "4lw.commands.whitelist=srvr,mntr", "preAllocSize=1024", *settings,
+        ]  # fmt: skip
+        self.java_options = ["-XX:+UseSerialGC", "-Xms256m", "-Xmx1g", "-XX:TieredStopAtLevel=1"]
+        (self.folder / "data").mkdir()
+
+    def command(self):
+        (self.folder / "zoo.cfg").write_text("\n".join(self.settings) + "\n")
+        return [program("java"), *self.java_options, "-cp", classpath(), self.main, "zoo.cfg"]
+
+    def say(self, word):
+        with socket.create_connection((HOST, self.port), timeout=1) as connection:
+            connection.sendall(word.encode())
+            return b"".join(iter(lambda: connection.recv(65536), b"")).decode()
+
+    def ready(self):
+        return "Mode:" in self.say("srvr")
+
+    def wipe(self):
+        shutil.rmtree(self.folder / "data" / "version-2")
+
+
+class Postgres(Server):
+    user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
+    stop_signal = signal.SIGQUIT  # a crash: no checkpoint, and recovery from the log at the next start
+
+    def __init__(self, *settings):
+        super().__init__()
+        self.url = f"postgresql://postgres@{HOST}:{self.port}/postgres"
+        self.settings = [f"port={self.port}", f"listen_addresses={HOST}", "unix_socket_directories=", *settings]
+        subprocess.run(
+            [program("initdb"), "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"],
+            cwd=self.folder, user=self.user, check=True, capture_output=True,
+        )  # fmt: skip
+        access = self.folder / "data" / "pg_hba.conf"
+        access.write_text(f"host all guarded {HOST}/32 scram-sha-256\n{access.read_text()}")
+
+    def command(self):
+        return [program("postgres"), "-D", "data", *(f"--{setting}" for setting in self.settings)]
+
+    def ready(self):
+        return subprocess.run([program("pg_isready"), "-q", "-h", HOST, "-p", str(self.port)]).returncode == 0
+
+
+class PgBouncer(Server):
+    user = Postgres.user
+
+    def __init__(self, postgres):
+        super().__init__()
+        self.url = f"postgresql://postgres@{HOST}:{self.port}/postgres"
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\npostgres = host={HOST} port={postgres.port} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\nunix_socket_dir =\nauth_type = any\n"
+            "pool_mode = transaction\ndefault_pool_size = 4\nserver_round_robin = 1\nmax_client_conn = 500\n"
+            "server_login_retry = 0.2\n"
+        )
+
+    def command(self):
+        return [program("pgbouncer"), "pgbouncer.ini"]
+
+    def ready(self):
+        socket.create_connection((HOST, self.port)).close()
+        return True

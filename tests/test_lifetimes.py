@@ -1,0 +1,160 @@
+"""One client across event loops, threads and forks."""
+
+import asyncio
+import contextlib
+import gc
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import uvloop
+
+import aiolocks
+
+from .helpers import forever, is_free, rising
+from .lab.install import ROOT
+
+
+@pytest.fixture
+def client(site, namespace):
+    client = aiolocks.connect(site.url, namespace=namespace)
+    yield client
+    asyncio.run(client.aclose())
+
+
+@pytest.mark.filterwarnings("error::ResourceWarning")
+def test_successive_runs_on_any_loop(client):
+    lock = client.lock("x", timeout=3)
+
+    async def take():
+        async with lock as hold:
+            return hold.fence
+
+    assert rising([run(take()) for run in (asyncio.run, uvloop.run, asyncio.run)])
+    gc.collect()
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_the_end_of_a_run_strands_nothing(client, run):
+    kept, cleaned_up = [], []
+
+    async def hold_on():
+        async with client.lock("x") as hold:
+            try:
+                await forever()
+            finally:
+                await asyncio.sleep(0.05)
+                cleaned_up.append(not hold.lost)
+
+    async def main():
+        kept.append(await client.lock("by hand").acquire())
+        kept.extend(asyncio.create_task(hold_on()) for _ in range(3))
+        while not (await client.inspect("x")).waiters or not client.lock("x").held():
+            await asyncio.sleep(0.01)
+        kept.append(asyncio.create_task(client.lock("under way").acquire()))
+        await asyncio.sleep(0)
+
+    run(main())
+    assert cleaned_up == [True]
+    assert asyncio.run(client.names()) == []
+
+
+def test_loops_in_several_threads_exclude_each_other(client):
+    lock, fences = client.lock("x"), []
+
+    async def work():
+        for _ in range(15):
+            async with lock as hold:
+                seen = len(fences)
+                await asyncio.sleep(0.001)
+                assert len(fences) == seen
+                fences.append(hold.fence)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: asyncio.run(work()), range(3)))
+    assert len(fences) == 45 and rising(fences)
+
+
+def test_another_threads_loop_may_release_and_close(client):
+    holds, ready = [], threading.Event()
+
+    async def keep():
+        holds.append(await client.lock("x").acquire())
+        with pytest.raises(aiolocks.LockLost, match="closed"):
+            async with client.lock("y"):
+                ready.set()
+                await forever()
+
+    async def meddle():
+        assert client.lock("x").held() and await holds[0].release() and await is_free(client)
+        await client.aclose()
+        async with client:
+            assert await client.names() == []
+
+    with ThreadPoolExecutor() as pool:
+        keeping = pool.submit(asyncio.run, keep())
+        assert ready.wait(10)
+        asyncio.run(meddle())
+        keeping.result()
+
+
+@pytest.mark.on("redis", "zookeeper", "postgres")
+async def test_a_forgotten_client_drops_its_connection(relay, namespace):
+    assert await is_free(aiolocks.connect(relay.url, namespace=namespace))
+    gc.collect()
+    deadline = time.monotonic() + 3
+    while relay._pipes and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)
+    assert not relay._pipes
+
+
+FORKING = """
+import asyncio, os, pathlib, sys, aiolocks
+client, counter = aiolocks.connect(sys.argv[1], namespace=sys.argv[2]), pathlib.Path(sys.argv[3])
+
+async def child(inherited):
+    assert inherited.lost and not await inherited.release()
+    assert await client.lock("parent's").try_acquire() is None
+    for _ in range(20):
+        async with client.lock("x"):
+            value = int(counter.read_text())
+            await asyncio.sleep(0.001)
+            counter.write_text(str(value + 1))
+    await client.aclose()
+
+async def parent():
+    async with client.lock("parent's") as hold:
+        children = []
+        for _ in range(4):
+            if not (pid := os.fork()):
+                asyncio._set_running_loop(None)
+                asyncio.run(child(hold))
+                os._exit(0)
+            children.append(pid)
+        for pid in children:
+            assert (await asyncio.to_thread(os.waitpid, pid, 0))[1] == 0
+        assert [each.fence for each in (await client.inspect("parent's")).holders] == [hold.fence]
+
+asyncio.run(parent())
+"""
+
+
+@pytest.mark.without("memory")
+def test_forked_workers_contend_and_leave_their_parents_hold_alone(site, namespace, tmp_path):
+    counter = tmp_path / "counter"
+    counter.write_text("0")
+    subprocess.run([sys.executable, "-c", FORKING, site.url, namespace, counter], check=True, timeout=30, cwd=ROOT)
+    assert counter.read_text() == "80"
+
+
+@pytest.mark.on("memory")
+def test_a_loop_closed_by_hand_is_forgotten(client):
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        hold = loop.run_until_complete(client.lock("x").acquire())
+        [renewal] = asyncio.all_tasks(loop)
+        renewal._log_destroy_pending = False
+    assert not asyncio.run(hold.release()) and hold.lost
+    assert not client.lock("x").held()
