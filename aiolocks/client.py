@@ -119,11 +119,13 @@ class Client:
             signature = inspect.signature(function)
             if unknown := sorted(fields - set(signature.parameters)):
                 raise ValueError(f"the name {template!r} uses {{{unknown[0]}}}, which is no parameter of {title}")
-            defaults = {field: signature.parameters[field].default for field in fields}
 
             @functools.wraps(function)
             async def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-                name = template.format_map(defaults | signature.bind(*args, **kwargs).arguments)
+                call = signature.bind(*args, **kwargs)
+                if not fields <= call.arguments.keys():
+                    call.apply_defaults()
+                name = template.format_map(call.arguments)
                 async with self.lock(name, timeout=wait, max_hold=longest, cancel_on_loss=cancel_on_loss):
                     result: T = await function(*args, **kwargs)
                     return result
@@ -182,17 +184,15 @@ class Client:
 
         self._closed = True
         self._forget_closed_loops()
-        closing: list[asyncio.Future[None]] = []
-        for loop, session in list(self._sessions.items()):
-            if loop is get_running_loop():
-                closing.append(session.close())
+        sessions = list(self._sessions.values())
+        for session in sessions:
+            if session.loop is get_running_loop():
+                session.close()
             else:
-                done = asyncio.run_coroutine_threadsafe(session.aclose(), loop)
-                if loop.is_running():
-                    closing.append(asyncio.wrap_future(done))
-        if closing:
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait(closing, timeout=1.9)
+                with suppress(RuntimeError):  # that loop has just closed
+                    session.loop.call_soon_threadsafe(session.close)
+        with anyio.CancelScope(shield=True):
+            await asyncio.gather(*(session.closed() for session in sessions if session.loop.is_running()))
 
     async def __aenter__(self) -> Self:
         """Connect now. This also reopens a closed client, as an app's second start-up needs."""

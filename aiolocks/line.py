@@ -76,8 +76,9 @@ class Line:
 
     def _recheck(self) -> None:
         self.recheck = None
-        if first := next((claim for claim in self.placed if claim.busy), None):
-            self.session.backend.renew(first)
+        # All of them: any one might be granted or withdrawn, and bring no word of when to look next.
+        for claim in [claim for claim in self.placed if claim.busy]:
+            self.session.backend.renew(claim)
 
     def _cancel_recheck(self) -> None:
         if self.recheck is not None:

@@ -12,7 +12,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .backends.base import Settings, Target
-from .background import spawn
+from .background import Chore, spawn
 from .claim import ENDED, HELD, Claim
 from .errors import BackendError, BackendUnavailable, ClientClosed, LockError, LockTimeout
 from .line import Line
@@ -27,6 +27,7 @@ T = TypeVar("T")
 RELEASE_WAIT = 0.9  # seconds that an exit waits for its release's reply
 TICK = 0.05  # one timer watches all those waits
 CLOSE_NOTICE = 0.4  # seconds that close gives bodies to stop
+CLOSE_LIMIT = 1.9
 HOLDERS_WAIT = 0.75  # seconds that a timeout waits to learn who holds the lock
 HOLDERS_NAMED = 3
 
@@ -38,7 +39,6 @@ def _after_fork() -> None:
     for session in list(_all):
         _inherited.append(session)
         session.disown("it belongs to the parent process")
-    _all.clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -59,7 +59,6 @@ class Session:
         self.telemetry: Telemetry | None = None
         self._where = target.where
         self._home = home
-        self._closer: asyncio.Task[None] | None = None
         self._questions: set[asyncio.Task[Any]] = set()
         self._looks: dict[str, asyncio.Task[LockError]] = {}
         self._ticking = False
@@ -163,22 +162,24 @@ class Session:
 
     # The end
 
-    def close(self) -> asyncio.Task[None]:
+    def close(self) -> None:
         """Fail the waiters and tell the holders now; withdraw and disconnect in a task."""
+        if self.closing:
+            return
         self.closing = True
-        if self._home.get(self.loop) is self:
-            del self._home[self.loop]
+        del self._home[self.loop]
         for claim in self._claims():
             claim.give_up(ClientClosed("the client was closed"))
             claim.lose("its client was closed")
         for question in self._questions:
             question.cancel()
-        if self._closer is None or self._closer.cancelled():
-            self._closer = spawn(self._close(), "close")
-        return self._closer
+        Chore(self._close, "close").start()
 
-    async def aclose(self) -> None:
-        await self.close()
+    async def closed(self) -> None:
+        """Wait for `close` to finish, from any loop."""
+        deadline = monotonic() + CLOSE_LIMIT
+        while self in _all and monotonic() < deadline:
+            await asyncio.sleep(0.001)
 
     def close_if_idle(self) -> None:
         if not self.lines:
@@ -205,13 +206,15 @@ class Session:
         try:
             yield
         finally:
-            if self in _all and not self.disowned:
-                await self.close()
+            if self in _all:
+                self.close()
+                await self.closed()
 
     def disown(self, reason: str) -> None:
         """End every hold without a word to the server or the loop, neither of which is ours to use."""
         self.disowned = self.closing = True
         self._home.pop(self.loop, None)
+        _all.discard(self)
         for claim in self._claims():
             if claim.state == HELD:
                 claim.reason = reason

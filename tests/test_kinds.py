@@ -123,7 +123,7 @@ async def test_lock_all_in_opposite_orders_never_deadlocks(connect):
 @pytest.mark.parametrize("way", ["timeout", "try", "cancel"])
 async def test_lock_all_keeps_none_when_it_gives_up(connect, way):
     client, other = await connect(), await connect()
-    lock = client.lock_all("a b c".split(), timeout=0.2)
+    lock = client.lock_all(["a", "b", "c"], timeout=0.2)
     async with other.lock("b"):
         if way == "timeout":
             with pytest.raises(aiolocks.LockTimeout, match="'b'"):

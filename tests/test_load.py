@@ -103,7 +103,8 @@ async def test_ten_thousand_names_and_cancellations_leave_nothing_behind(connect
         snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/aiolocks/*")])
     finally:
         tracemalloc.stop()
-    assert sum(trace.size for trace in snapshot.traces) < 100_000 and len(asyncio.all_tasks()) <= tasks
+    assert len(snapshot.traces) < 900, "fewer objects than names"
+    assert len(asyncio.all_tasks()) <= tasks
     async with client.lock("8999") as hold:
         assert hold.fence > before[-1] and len(after) == 100
 

@@ -195,8 +195,8 @@ async def test_close_tells_holders_and_fails_waiters(connect, make):
 
 NAMES = [
     "a", "A", "a ", "a/b", "/a", "a%2Fb", ".", "..", "%2E", "{a}", "{}", "a}:b", "*", "[a]?\\", "é", "e\u0301", "🔒",
-    "\0", "a\0b", "\r\n", "'; DROP TABLE aiolocks_tickets; --", "]] redis.call('flushall')", "\uffff", "a-lock-0000000001",
-    "é" * 512,
+    "\0", "a\0b", "\r\n", "'; DROP TABLE aiolocks_tickets; --", "]] redis.call('flushall')", "\uffff",
+    "a-lock-0000000001", "é" * 512,
 ]  # fmt: skip
 
 

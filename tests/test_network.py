@@ -119,9 +119,14 @@ async def test_waiters_hear_of_an_outage_and_the_client_recovers(connect, make, 
         waiter = await enqueue(other, make(client, "x"))
         relay.go_dark()
         calls = [
-            waiter, make(client, "y").acquire(), make(client, "y").acquire(timeout=0.1), make(client, "y").try_acquire(),
-            client.lock_all(["y", "z"]).acquire(), client.inspect("x"), client.names(),
-        ]  # fmt: skip
+            waiter,
+            make(client, "y").acquire(),
+            make(client, "y").acquire(timeout=0.1),
+            make(client, "y").try_acquire(),
+            client.lock_all(["y", "z"]).acquire(),
+            client.inspect("x"),
+            client.names(),
+        ]
         outcomes = await soon(asyncio.gather(*calls, return_exceptions=True), 4)
         assert [type(each) for each in outcomes] == [aiolocks.BackendUnavailable] * len(calls)
         assert waiter.exception().name == "x"

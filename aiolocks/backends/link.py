@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import socket
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Generic, Protocol, TypeVar
@@ -15,14 +16,17 @@ from .watchdog import Watchdog
 DIAL_LIMIT = 4.0  # seconds for one attempt, and for all of them before first contact
 
 
-class Connection(Protocol):
+class Connection(ABC):
     on_lost: Callable[[BackendError], None]
     watchdog: Watchdog
 
-    def abort(self, error: BackendError) -> None:
+    @abstractmethod
+    def abort(self, error: BackendError | None = None) -> None:
         """Drop it now, fail its requests, and call `on_lost`."""
 
-    def fileno(self) -> int: ...
+    @abstractmethod
+    def fileno(self) -> int:
+        """Its socket, or -1."""
 
 
 C = TypeVar("C", bound=Connection)
@@ -110,7 +114,7 @@ class Link(Generic[C]):
         connection, self.connection = self.connection, None
         if connection is not None:
             connection.on_lost = lambda error: None
-            connection.abort(self._silence())
+            connection.abort()
 
     def drop(self, why: str) -> None:
         if self.connection is not None:
@@ -178,7 +182,7 @@ class Link(Generic[C]):
                 self._attempt_failed(cause)
             return
         if me not in self._attempts:  # its cancellation was swallowed on the way
-            return connection.abort(self._silence())
+            return connection.abort()
         self._attempts.remove(me)
         self._stop_dialling()
         if self.error is not None and self.contacted:

@@ -11,6 +11,7 @@ from typing import Any, Self, cast
 
 from ..background import resolve
 from ..errors import BackendError, BackendUnavailable
+from .link import Connection
 from .urls import Address, show
 from .watchdog import Watchdog
 
@@ -25,15 +26,15 @@ _KEEPALIVE = [
 ]
 
 
-class Wire(asyncio.Protocol):
+class Wire(asyncio.Protocol, Connection):
     """Writes go out from plain calls and loop callbacks: there is no writer task to cancel."""
 
     def __init__(self, where: str) -> None:
         self.where = where
         self.pending: deque[OnReply] = deque()
         self.error: BackendError | None = None
-        self.on_lost: Callable[[BackendError], None] = lambda error: None
-        self.watchdog: Watchdog = Watchdog(lambda: self.pending, lambda: self._fail(f"no answer from {where}"))
+        self.on_lost = lambda error: None
+        self.watchdog = Watchdog(lambda: self.pending, lambda: self._fail(f"no answer from {where}"))
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport
         self._output: list[bytes] = []

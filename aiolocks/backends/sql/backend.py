@@ -25,9 +25,9 @@ class SqlBackend(Backend):
         super().__init__(settings)
         self._connect = connect
         self._namespace = settings.namespace.encode()
-        self._id = f"{self.owner}:%d".encode()
+        self._id = f"{self.owner}:%d"
         self._link: Link[Database] = Link(self, where)
-        self._tickets: dict[bytes, Ticket] = {}
+        self._tickets: dict[str, Ticket] = {}
         self._dirty: dict[Ticket, None] = {}  # each is sent the step that its state then calls for
         self._queued: dict[Ticket, None] = {}
         self._overtaken: set[Ticket] = set()  # pushed to before their placing was answered
@@ -137,7 +137,7 @@ class SqlBackend(Backend):
             if not (ticket := self._overtaken.pop()).leaving:
                 self.renew(ticket)
 
-    def _pushed(self, key: bytes, fence: int) -> None:
+    def _pushed(self, key: str, fence: int) -> None:
         ticket = self._tickets.get(key)
         if ticket is None or ticket.leaving:
             return

@@ -1,14 +1,14 @@
 """What the SQL back end needs of a database connection."""
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any
 
 from ...errors import BackendError
-from ..watchdog import Watchdog
+from ..link import Connection
 
 FORMAT = 1
 
@@ -34,7 +34,7 @@ def check_format(where: str, version: int | None) -> None:
 @dataclass(slots=True)
 class Keys:
     names: list[bytes] = field(default_factory=list)
-    tickets: list[bytes] = field(default_factory=list)
+    tickets: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -50,12 +50,10 @@ class Batch:
     limits: list[int] = field(default_factory=list)  # of `put`
 
 
-class Database(ABC):
+class Database(Connection):
     """Its methods raise only BackendError, and are safe to repeat."""
 
-    on_lost: Callable[[BackendError], None]
-    on_push: Callable[[bytes, int], None]  # a ticket and its fence, or 0 if it was evicted
-    watchdog: Watchdog
+    on_push: Callable[[str, int], None]  # a ticket and its fence, or 0 if it was evicted
     polls: bool  # no pushes come
 
     @abstractmethod
@@ -81,9 +79,3 @@ class Database(ABC):
     @abstractmethod
     async def sweep(self) -> None:
         """Delete expired rows, which nothing else would if their names are never used again."""
-
-    @abstractmethod
-    def abort(self, error: BackendError) -> None: ...
-
-    @abstractmethod
-    def fileno(self) -> int: ...

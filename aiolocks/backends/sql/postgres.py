@@ -38,6 +38,10 @@ def _translate(where: str, cause: Exception) -> BackendError:
     return error
 
 
+def _hex(keys: Keys) -> list[str]:
+    return [f"\\x{name.hex()}" for name in keys.names]
+
+
 class Postgres(Database):
     def __init__(self, where: str, connection: "asyncpg.Connection[Any]", settings: Settings) -> None:
         self.on_lost = lambda error: None
@@ -66,7 +70,7 @@ class Postgres(Database):
         try:
             await database._greet(owner)
         except BaseException as cause:
-            database.abort(BackendUnavailable(f"{where}: closed"))
+            database.abort()
             if isinstance(cause, _DRIVER_ERRORS):
                 raise _translate(where, cause) from cause
             raise
@@ -96,7 +100,7 @@ class Postgres(Database):
 
     def _notified(self, connection: object, process: int, channel: str, payload: object) -> None:
         ticket, _, fence = str(payload).partition(" ")
-        self.on_push(ticket.encode(), int(fence))
+        self.on_push(ticket, int(fence))
 
     async def _run(self, statement: str, *values: object) -> Sequence[Row]:
         async with self._turn:
@@ -127,15 +131,15 @@ class Postgres(Database):
         locks = sorted({crc32(name, seed) % LOCKS for name in drop.names + keep.names + put.names})
         return await self._run(
             "postgres_step", self._namespace, batch.owner, batch.generation, batch.in_doubt, self._label, self._lease,
-            locks, drop.names, drop.tickets, keep.names, keep.tickets,
-            put.names, put.tickets, batch.limits, len(set(put.names)) == len(put.names),
+            locks, _hex(drop), drop.tickets, _hex(keep), keep.tickets,
+            _hex(put), put.tickets, batch.limits, len(set(put.names)) == len(put.names),
         )  # fmt: skip
 
     async def fetch(self, statement: str, *values: object) -> Sequence[Row]:
         return await self._run_to_the_end(statement, *values)
 
     async def granted(self, keys: Keys) -> Sequence[Row]:
-        return await self._run("postgres_granted", self._namespace, keys.names, keys.tickets)
+        return await self._run("postgres_granted", self._namespace, _hex(keys), keys.tickets)
 
     async def changed(self, quiet: float) -> None:
         await asyncio.sleep(min(0.002 + quiet / 4, 0.1))
@@ -143,9 +147,9 @@ class Postgres(Database):
     async def sweep(self) -> None:
         await self._run_to_the_end("postgres_sweep")
 
-    def abort(self, error: BackendError) -> None:
+    def abort(self, error: BackendError | None = None) -> None:
         if self._error is None:
-            self._error = error
+            self._error = error = error or BackendUnavailable(f"{self._where}: closed")
             self.watchdog.stop()
             self._connection.terminate()
             self.on_lost(error)

@@ -12,9 +12,9 @@ CREATE TABLE aiolocks_reconnects (owner text PRIMARY KEY, generation bigint NOT 
 -- A later row about a ticket replaces an earlier one. A withdrawn ticket's row has fence 0.
 CREATE FUNCTION aiolocks_step(
     space bytea, caller text, attempt bigint, in_doubt boolean, caller_label bytea, lease bigint, locks integer[],
-    drop_names bytea[], drop_tickets bytea[], keep_names bytea[], keep_tickets bytea[],
-    put_names bytea[], put_tickets bytea[], put_limits integer[], put_apart boolean
-) RETURNS TABLE (ticket bytea, fence bigint, granted boolean, behind bytea, recheck bigint)
+    drop_names bytea[], drop_tickets text[], keep_names bytea[], keep_tickets text[],
+    put_names bytea[], put_tickets text[], put_limits integer[], put_apart boolean
+) RETURNS TABLE (ticket text, fence bigint, granted boolean, behind text, recheck bigint)
 LANGUAGE plpgsql
 -- The table is small when the plans are made, and may not stay so.
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
@@ -22,7 +22,7 @@ SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off
 AS $$
 #variable_conflict use_column
 DECLARE
-    mine bytea := convert_to(caller || ':', 'UTF8');
+    mine text := caller || ':';
     moment bigint;
     crowded bytea[];
     each_lock integer;
@@ -49,10 +49,9 @@ BEGIN
         RETURN QUERY
         DELETE FROM aiolocks_tickets t USING unnest(drop_names, drop_tickets) s (name, ticket)
         WHERE (t.namespace, t.name, t.ticket) = (space, s.name, s.ticket)
-        RETURNING t.ticket, 0::bigint, false, NULL::bytea, NULL::bigint;
+        RETURNING t.ticket, 0::bigint, false, NULL::text, NULL::bigint;
         IF caller = '' THEN  -- an eviction: tell the owners
-            PERFORM pg_notify('aiolocks_' || split_part(id, ':', 1), id || ' 0')
-            FROM unnest(drop_tickets) s, encode(s, 'escape') id;
+            PERFORM pg_notify('aiolocks_' || split_part(id, ':', 1), id || ' 0') FROM unnest(drop_tickets) id;
         END IF;
     END IF;
 
@@ -60,7 +59,7 @@ BEGIN
         RETURN QUERY
         UPDATE aiolocks_tickets t SET expires = moment + lease FROM unnest(keep_names, keep_tickets) s (name, ticket)
         WHERE (t.namespace, t.name, t.ticket) = (space, s.name, s.ticket)
-        RETURNING t.ticket, t.fence, t.granted, NULL::bytea, NULL::bigint;
+        RETURNING t.ticket, t.fence, t.granted, NULL::text, NULL::bigint;
     END IF;
 
     IF put_names <> '{}' THEN
@@ -72,7 +71,7 @@ BEGIN
         FROM unnest(put_names, put_tickets, put_limits) s (name, ticket, admits)
         WHERE NOT EXISTS (SELECT FROM aiolocks_reconnects r WHERE r.owner = caller AND r.generation > attempt)
         ON CONFLICT (namespace, name, ticket) DO UPDATE SET expires = excluded.expires
-        RETURNING t.ticket, t.fence, t.granted, NULL::bytea, NULL::bigint;
+        RETURNING t.ticket, t.fence, t.granted, NULL::text, NULL::bigint;
     END IF;
 
     crowded := ARRAY(
@@ -91,11 +90,10 @@ BEGIN
     ), admit AS (
         UPDATE aiolocks_tickets t SET granted = true FROM queue q
         WHERE (t.namespace, t.name, t.ticket) = (space, q.name, q.ticket) AND q.due AND NOT q.granted
-        RETURNING CASE WHEN position(mine IN t.ticket) <> 1 THEN pg_notify(
-            'aiolocks_' || split_part(encode(t.ticket, 'escape'), ':', 1), encode(t.ticket, 'escape') || ' ' || t.fence
-        ) END
+        RETURNING CASE WHEN NOT starts_with(t.ticket, mine)
+            THEN pg_notify('aiolocks_' || split_part(t.ticket, ':', 1), t.ticket || ' ' || t.fence) END
     )
     SELECT q.ticket, q.fence, q.due, q.behind, q.recheck FROM queue q
-    WHERE NOT q.granted AND position(mine IN q.ticket) = 1 AND (q.due OR q.ticket = ANY (keep_tickets || put_tickets));
+    WHERE NOT q.granted AND starts_with(q.ticket, mine) AND (q.due OR q.ticket = ANY (keep_tickets || put_tickets));
 END
 $$;

@@ -1,11 +1,11 @@
 CREATE TABLE aiolocks_format (version integer NOT NULL);
 INSERT INTO aiolocks_format VALUES (1);
 
--- Text is kept as UTF-8 bytes, whatever the database's encoding. Times are in microseconds.
+-- Users' text is kept as UTF-8 bytes, whatever the database's encoding. Times are in microseconds.
 CREATE TABLE aiolocks_tickets (
     namespace bytea   NOT NULL,
     name      bytea   NOT NULL,
-    ticket    bytea   NOT NULL,  -- <owner>:<number>
+    ticket    text    NOT NULL,  -- <owner>:<number>
     fence     bigint  NOT NULL,  -- also the order of the queue
     admits    integer NOT NULL,  -- the ticket's limit
     granted   boolean NOT NULL,

@@ -125,7 +125,7 @@ class File:
                     "sqlite_put", space, name, ticket, fence, limit, wall, now + self._lease, self._label
                 )
             self._execute("sqlite_set_clock", fence, now)
-            asked, mine = {*batch.keep.tickets, *batch.put.tickets}, f"{batch.owner}:".encode()
+            asked, mine = {*batch.keep.tickets, *batch.put.tickets}, f"{batch.owner}:"
             for name in {*batch.drop.names, *batch.keep.names, *batch.put.names}:
                 if self.fetch("sqlite_crowded", space, name):
                     rows += [
@@ -201,7 +201,7 @@ class Sqlite(Database):
         try:
             await database._submit(lambda: None)
         except BaseException:
-            database.abort(BackendUnavailable("closed"))
+            database.abort()
             raise
         return database
 
@@ -258,9 +258,9 @@ class Sqlite(Database):
     async def sweep(self) -> None:
         await self._submit(lambda: self._file.fetch("sqlite_sweep", _now()))
 
-    def abort(self, error: BackendError) -> None:
+    def abort(self, error: BackendError | None = None) -> None:
         if self._error is None:
-            self._error = error
+            self._error = error = error or BackendUnavailable(f"{self._file.where}: closed")
             self._jobs.put(None)
             self.on_lost(error)
 

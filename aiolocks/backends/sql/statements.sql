@@ -14,10 +14,14 @@ SELECT pg_backend_pid(), pg_is_in_recovery(), to_regclass('aiolocks_format') IS 
        current_setting('transaction_isolation')
 
 -- name: postgres_step
-SELECT * FROM aiolocks_step($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
+-- asyncpg knows text[] and oid[]; any other array would cost it a look in the catalogue.
+SELECT * FROM aiolocks_step(
+    $1, $2, $3, $4, $5, $6, $7::oid[]::integer[], $8::text[]::bytea[], $9, $10::text[]::bytea[], $11,
+    $12::text[]::bytea[], $13, $14::oid[]::integer[], $15
+)
 
 -- name: postgres_granted
-SELECT t.ticket, t.fence FROM aiolocks_tickets t JOIN unnest($2::bytea[], $3::bytea[]) s (name, ticket)
+SELECT t.ticket, t.fence FROM aiolocks_tickets t JOIN unnest($2::text[]::bytea[], $3::text[]) s (name, ticket)
 ON (t.namespace, t.name, t.ticket) = ($1, s.name, s.ticket) WHERE t.granted
 
 -- name: postgres_sweep

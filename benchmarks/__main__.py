@@ -1,0 +1,38 @@
+import argparse
+
+from tests.lab import sites
+
+from . import peers, report, scale, wide
+from .contenders import PEERS
+
+PARTS = {"peers": list(PEERS), "wide": [*PEERS, "memory"], "scale": [*PEERS, "memory"]}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="A part run on every site is published.")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--sites", nargs="+", choices=PARTS["wide"])
+    parser.add_argument("--seconds", type=float, default=1.5)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    for part in options.parts:
+        results = {}
+        for name in filter(PARTS[part].__contains__, options.sites or PARTS[part]):
+            with sites.running(name, **({"tuned": True} if name == "zookeeper" else {})) as site:
+                if part == "peers":
+                    results[name] = peers.compare(site, options.seconds, options.rounds)
+                    print(results[name][0], end="\n\n", flush=True)
+                else:
+                    results[name] = wide.survey(site, options.seconds / 2) if part == "wide" else scale.survey(site)
+        if part == "peers":
+            text = "\n\n".join([report.hardware(), *(text for text, _ in results.values())])
+        else:
+            print(text := report.by_site("cycles a second" if part == "wide" else "", results), end="\n\n", flush=True)
+        if not options.sites:
+            report.publish(part, text)
+            if part == "peers":
+                report.chart({name: ratios for name, (_, ratios) in results.items()})
+
+
+if __name__ == "__main__":
+    main()
