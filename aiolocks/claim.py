@@ -269,11 +269,15 @@ class Claim(Ticket):
             session.telemetry.held(self.kind, monotonic() - self.entered)
         if not self.line.remove(self, was_waiting):
             return
-        self.leaving = True
         session.leaving[self] = None
-        heir = self.behind
-        session.backend.withdraw(self)
         # The ticket directly behind takes this one's place in the queue, and its limit is no
         # tighter, so the rule grants it. It need not wait to hear that from the server.
-        if heir is not None and was_valid and self.generation == session.backend.generation:
+        heir = self.behind
+        if heir is not None and heir.state == WAITING and was_valid and self.generation == session.backend.generation:
             heir.admitted()
+            if heir.state == HELD and heir.limit == self.limit:
+                return session.withdraw_soon(self)
+        if session.postponed:
+            session.withdraw_postponed()
+        self.leaving = True
+        session.backend.withdraw(self)

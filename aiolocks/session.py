@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 RELEASE_WAIT = 0.9  # seconds that an exit waits for its release's reply
 TICK = 0.05  # one timer watches all those waits
+POSTPONE = 0.002
 CLOSE_NOTICE = 0.4  # seconds that close gives bodies to stop
 CLOSE_LIMIT = 1.9
 HOLDERS_WAIT = 0.75  # seconds that a timeout waits to learn who holds the lock
@@ -52,6 +53,7 @@ class Session:
         self.lines: dict[str, Line] = {}
         self.owned: dict[tuple[object, str], list[Claim]] = {}  # the claims of each task's open blocks
         self.leaving: dict[Claim, float | None] = {}  # unanswered withdrawals, and since when awaited
+        self.postponed: list[Claim] = []
         self.last_number = 0
         self.renewal = Renewal(self)
         self.closing = False
@@ -62,6 +64,7 @@ class Session:
         self._questions: set[asyncio.Task[Any]] = set()
         self._looks: dict[str, asyncio.Task[LockError]] = {}
         self._ticking = False
+        self._postponement: asyncio.TimerHandle | None = None
         self.find_telemetry()
         home[self.loop] = self
         _all.add(self)
@@ -86,7 +89,21 @@ class Session:
         done = asyncio.run_coroutine_threadsafe(work(), self.loop)
         return await asyncio.shield(asyncio.wrap_future(done))
 
-    # Waiting for releases
+    # Releases
+
+    def withdraw_soon(self, claim: Claim) -> None:
+        """Its heir is already in, so nobody waits for this withdrawal: it can share a request with the next."""
+        self.postponed.append(claim)
+        if self._postponement is None:
+            self._postponement = self.loop.call_later(POSTPONE, self.withdraw_postponed)
+
+    def withdraw_postponed(self) -> None:
+        if self._postponement is not None:
+            self._postponement.cancel()
+        claims, self.postponed, self._postponement = self.postponed, [], None
+        for claim in claims:
+            claim.leaving = True
+            self.backend.withdraw(claim)
 
     async def settle(self, claims: Sequence[Claim]) -> None:
         """Wait until the withdrawals of these claims are answered, but for less than a second."""
@@ -221,4 +238,5 @@ class Session:
             claim.state = ENDED
         self.lines.clear()
         self.leaving.clear()
+        self.postponed.clear()
         self.backend.disown()

@@ -27,6 +27,7 @@ class RedisBackend(Backend):
         super().__init__(settings)
         self.lease_ms = round(self.lease * 1000)
         self.owner += f"-{self.lease_ms}"  # queue.lua reads every client's lease off its channel
+        self.signature = f":{self.owner}:{settings.label}"  # ends each of its tickets' members
         self.shared = not settings.namespace
         # Quoting leaves no brace to end the namespace early, and no "+" to meet the shared one.
         self.prefix = f"{quote(settings.namespace, safe=':/@') or 'aiolocks:+'}:"
@@ -125,7 +126,7 @@ class RedisBackend(Backend):
         async def run(wire: Resp) -> Any:
             if asking:
                 wire.send(pack(("ASKING",)), ignore)
-            reply = await wire.exchange(lane.command(node, [name] * len(steps), steps, "a", ""))
+            reply = await wire.exchange(lane.command(node, [name] * len(steps), steps, "" if self.quorum else "a", ""))
             if isinstance(reply, ReplyError) and str(reply).startswith("NOSCRIPT"):
                 await wire.command("SCRIPT", "LOAD", QUEUE.source)
             return reply

@@ -15,7 +15,7 @@ if ARGV[3] == 's' then
   needed[#needed + 1] = {'del', key}
 end
 
-local report = redis.acl_check_cmd('pubsub', 'shardchannels') and redis.pcall('INFO', 'server', 'stats', 'replication')
+local report = redis.acl_check_cmd('pubsub', 'shardchannels') and redis.pcall('INFO', 'server', 'memory', 'stats', 'replication')
 if type(report) ~= 'string' then report = '' end
 if report == '' or report:find('state=online', 1, true) then needed[#needed + 1] = {'wait', '0', '0'} end
 

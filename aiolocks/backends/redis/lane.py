@@ -48,7 +48,7 @@ class Lane:
 
     def mark(self, ticket: Ticket) -> None:
         self.dirty[ticket] = None
-        if not self._calls or len(self.dirty) == EARLY_BATCH:
+        if len(self.dirty) == EARLY_BATCH or (len(self.tickets) == 1 and not self._calls):
             self.flush()
         elif not self._scheduled:
             self._scheduled = True
@@ -100,35 +100,29 @@ class Lane:
         keys = [prefix + name for name in names]
         if backend.shared:
             keys += names
-        if "a" not in flags:
+        if flags != "a":
             keys.append(self.home)
         self._serial += 1
-        flags += backend.flags + "b" * node.facts.blind
         return pack((
-            "EVALSHA", QUEUE.sha, len(keys), *keys, self._serial, len(names), self.home, owner,
-            backend.settings.label, backend.lease_ms, backend.generation, node.facts.opens, flags, *steps,
+            "EVALSHA", QUEUE.sha, len(keys), *keys, self._serial, len(names), flags + backend.flags, self.home,
+            backend.signature, owner, backend.lease_ms, backend.generation, node.facts.opens, *steps,
         ))  # fmt: skip
 
     def _send(self, node: Node, wire: Resp, batch: list[Ticket], flags: str) -> None:
-        steps = []
-        placing = False
+        backend, sent = self.backend, monotonic()
+        names, steps = [], []
+        vouches = False
         for ticket in batch:
-            if ticket.leaving:
-                ticket.sends += 1
-                steps.append(f"w{ticket.number}:{ticket.limit}")
-            elif ticket.fence:
-                steps.append(f"r{ticket.number}:{ticket.limit}")
-            else:
-                ticket.sends += 1
-                steps.append(f"{'p' if ticket.patient else 't'}{ticket.number}:{ticket.limit}")
-                placing = True
-        if placing:
-            flags += "pt" if self.backend.has_placed else "p"
-        command = self.command(
-            node, [ticket.name for ticket in batch], steps + self.backend.hints(batch), flags, self.backend.owner
-        )
+            ticket.sends += 1
+            verb = "w" if ticket.leaving else "r" if ticket.fence else "p" if ticket.patient else "t"
+            names.append(ticket.name)
+            steps.append(f"{verb}{ticket.number}:{ticket.limit}")
+            vouches = vouches or verb != "w"
+        if vouches and flags != "a":
+            flags += node.guards(sent)
+        command = self.command(node, names, steps + backend.hints(batch) if backend.quorum else steps, flags, backend.owner)
         self._calls += 1
-        wire.send_now(command, partial(self._answered, node, wire, batch, steps, flags, self._serial, monotonic()))
+        wire.send_now(command, partial(self._answered, node, wire, batch, steps, flags, self._serial, sent))
 
     def _answered(
         self, node: Node, wire: Resp, batch: list[Ticket], steps: list[str], flags: str, serial: int, sent: float,
@@ -146,8 +140,11 @@ class Lane:
                 self.error = None
                 if "r" in flags:
                     self._in_doubt = False
-                report = partial(self._report, node, batch, steps, "a" in flags, sent, reply)
-                node.confirm(wire, reply[3], report)
+                if len(reply) == 3 and not node.facts.replicas and not node.facts.blind:
+                    self._report(node, batch, steps, flags == "a", sent, reply)
+                else:
+                    report = partial(self._report, node, batch, steps, flags == "a", sent, reply)
+                    node.confirm(wire, reply[3] if len(reply) > 3 else b"", report)
         finally:
             self._calls -= 1
         if self.dirty:
@@ -179,7 +176,7 @@ class Lane:
                 ticket.sends = 0  # nothing is stored
                 ticket.queued(sent)
             elif result == EVICTING:
-                ticket.refused(_evicting(node, reply[4].decode()))
+                ticket.refused(_evicting(node))
             else:
                 ticket.gone(GONE)
         if later:
@@ -268,8 +265,8 @@ class Lane:
         self.flush()
 
 
-def _evicting(node: Node, policy: str) -> BackendError:
+def _evicting(node: Node) -> BackendError:
     return BackendError(
-        f"{node.endpoint} has evicted keys within the last lease (maxmemory-policy {policy}), perhaps a"
+        f"{node.endpoint} has evicted keys within the last lease (maxmemory-policy {node.facts.policy}), perhaps a"
         " holder's; set maxmemory-policy to noeviction, or give the server more memory"
     )

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 RESTART_GRACE = 1900  # ms from the whole second in which a server started
 CLUSTER_START = 2000  # ms for which a restarted cluster node refuses writes by itself
+LOOK = 0.02  # seconds for which one INFO stands, on a server that does not evict
 RECOUNT = 5.0  # seconds between looks for new replicas, without INFO
 
 
@@ -25,7 +26,9 @@ class Facts:
 
     blind = False  # INFO is denied
     opens = 0  # the server's time, in ms, before which it places no ticket
-    replication = b""  # as queue.lua words it
+    opens_here = 0.0  # by when that has passed, on our clock
+    policy = ""  # its maxmemory-policy, if it may evict or ever has
+    digest = b""  # of its replicas and its policy, as queue.lua words it
     replicas = 0  # how many must acknowledge
 
 
@@ -41,7 +44,7 @@ class Node:
         self._shortfall: tuple[object, int] | None = None  # when last a replica was late, and how many were not
         self._unconfirmed: list[Callable[[], None]] = []
         self._waiting = False
-        self._counted = 0.0
+        self._counted = self._looked = 0.0
 
     async def dial(self, attempt: int) -> Resp:
         wire = await (await self.locate()).open()
@@ -80,12 +83,18 @@ class Node:
                 f" on keys ~{backend.prefix}* and channels &{backend.prefix}*"
             )
         if report:
-            info = {key: int(value) for key, value in re.findall(rb"(\w+):(\d+)\r", report)}
-            started = info[b"server_time_usec"] // 10**6 - info[b"uptime_in_seconds"]
+            info = dict(re.findall(r"(\w+):(.*)\r", report.decode(errors="replace")))
+            clock = int(info["server_time_usec"]) // 1000
+            started = clock // 1000 - int(info["uptime_in_seconds"])
             facts.opens = started * 1000 + RESTART_GRACE + CLUSTER_START * (mode == "cluster")
+            facts.opens_here = monotonic() + (facts.opens - clock) / 1000
+            policy = info["maxmemory_policy"]
+            if info["evicted_keys"] != "0" or (policy != "noeviction" and info["maxmemory"] != "0"):
+                facts.policy = policy
             facts.replicas = report.count(b"state=online")
-            facts.replication = b"%d %d" % (facts.replicas, info[b"sync_full"] + info[b"sync_partial_ok"])
-            if self._shortfall and self._shortfall[0] == (wire.where, facts.replication):
+            joined = int(info["sync_full"]) + int(info["sync_partial_ok"])
+            facts.digest = f"{facts.replicas} {joined} {facts.policy}".encode()
+            if self._shortfall and self._shortfall[0] == (wire.where, facts.digest):
                 facts.replicas = min(facts.replicas, max(1, self._shortfall[1]))
         else:
             facts.blind = True
@@ -101,7 +110,7 @@ class Node:
 
     def link_up(self, connection: Resp) -> None:
         assert self._learned is not None and self._learned[0] is connection
-        self.facts = self._learned[1]
+        self.facts, self._looked = self._learned[1], 0.0
         connection.on_push = self.backend.pushed
         for lane in self.lanes():
             lane.resend_all()
@@ -116,15 +125,25 @@ class Node:
         for lane in self.lanes():
             lane.refuse(list(lane.tickets.values()), error)
 
-    def confirm(self, wire: Resp, replication: bytes, report: Callable[[], None]) -> None:
+    def guards(self, now: float) -> str:
+        """The flag for the guards that a batch must pass before it places or renews."""
+        facts = self.facts
+        if facts.blind:
+            return "b"
+        if now - self._looked < LOOK and not facts.policy and now > facts.opens_here:
+            return ""
+        self._looked = now
+        return "it" if self.backend.has_placed else "i"
+
+    def confirm(self, wire: Resp, digest: bytes, report: Callable[[], None]) -> None:
         """Call `report` once every replica has what `wire` has written so far.
 
         One is not enough: while Sentinel promotes the first replica, the second still follows the
         old primary. If one falls behind, the next handshake decides how many to go on with.
         """
         facts = self.facts
-        if replication and replication != facts.replication:
-            return self.link.drop("its replicas have changed")
+        if digest and digest != facts.digest:
+            return self.link.drop("its replicas or its memory settings have changed")
         if facts.replicas:
             self._unconfirmed.append(report)
             self._wait(wire)
@@ -150,7 +169,7 @@ class Node:
         if not isinstance(count, int):
             return self.link.drop(str(count))
         if count < self.facts.replicas:
-            self._shortfall = (wire.where, self.facts.replication), count
+            self._shortfall = (wire.where, self.facts.digest), count
             self.complaint = BackendUnavailable(
                 f"only {count} of the {self.facts.replicas} replicas of {wire.where} acknowledged a write"
             )

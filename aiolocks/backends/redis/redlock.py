@@ -206,7 +206,7 @@ class RedlockBackend(Backend):
         super().__init__(settings)
         self.servers = [Server(settings, make_node) for make_node in nodes]
         for server in self.servers:
-            server.owner = self.servers[0].owner
+            server.owner, server.signature = self.servers[0].owner, self.servers[0].signature
         self.majority = len(nodes) // 2 + 1
         self._ballots: dict[Ticket, Ballot] = {}
         self.saw(max(time.time_ns() // 1000, 10**15))  # only until a server has told the time

@@ -37,7 +37,7 @@ class SentinelNode(Node):
         if facts.replicas >= int(self._newest[b"num-slaves"]):
             return
         views = await self._survey(min(0.2, self.lease / 16))
-        state = wire.where, facts.replication, facts.replicas
+        state = wire.where, facts.digest, facts.replicas
         if show(_address(views[0])) != wire.where or any(b"failover" in view[b"flags"] for view in views):
             self._doubt = None, 0.0
             raise BackendUnavailable(f"{self.link.where} is failing over")

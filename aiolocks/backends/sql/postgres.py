@@ -2,7 +2,7 @@
 
 import asyncio
 from binascii import crc32
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -38,8 +38,15 @@ def _translate(where: str, cause: Exception) -> BackendError:
     return error
 
 
-def _hex(keys: Keys) -> list[str]:
-    return [f"\\x{name.hex()}" for name in keys.names]
+def _array(items: Iterable[object]) -> str:
+    """Of numbers, hexadecimal and tickets' ids, none of which needs quoting."""
+    return f"{{{','.join(map(str, items))}}}"
+
+
+def _arrays(keys: Keys) -> tuple[str, str]:
+    if not keys.names:
+        return "{}", "{}"
+    return _array([rf"\\x{name.hex()}" for name in keys.names]), _array(keys.tickets)
 
 
 class Postgres(Database):
@@ -131,15 +138,15 @@ class Postgres(Database):
         locks = sorted({crc32(name, seed) % LOCKS for name in drop.names + keep.names + put.names})
         return await self._run(
             "postgres_step", self._namespace, batch.owner, batch.generation, batch.in_doubt, self._label, self._lease,
-            locks, _hex(drop), drop.tickets, _hex(keep), keep.tickets,
-            _hex(put), put.tickets, batch.limits, len(set(put.names)) == len(put.names),
+            _array(locks), *_arrays(drop), *_arrays(keep), *_arrays(put), _array(batch.limits),
+            len(set(put.names)) == len(put.names),
         )  # fmt: skip
 
     async def fetch(self, statement: str, *values: object) -> Sequence[Row]:
         return await self._run_to_the_end(statement, *values)
 
     async def granted(self, keys: Keys) -> Sequence[Row]:
-        return await self._run("postgres_granted", self._namespace, _hex(keys), keys.tickets)
+        return await self._run("postgres_granted", self._namespace, *_arrays(keys))
 
     async def changed(self, quiet: float) -> None:
         await asyncio.sleep(min(0.002 + quiet / 4, 0.1))

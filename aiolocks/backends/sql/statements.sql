@@ -14,14 +14,14 @@ SELECT pg_backend_pid(), pg_is_in_recovery(), to_regclass('aiolocks_format') IS 
        current_setting('transaction_isolation')
 
 -- name: postgres_step
--- asyncpg knows text[] and oid[]; any other array would cost it a look in the catalogue.
+-- Arrays come as text: asyncpg encodes lists slowly, and looks most array types up in the catalogue.
 SELECT * FROM aiolocks_step(
-    $1, $2, $3, $4, $5, $6, $7::oid[]::integer[], $8::text[]::bytea[], $9, $10::text[]::bytea[], $11,
-    $12::text[]::bytea[], $13, $14::oid[]::integer[], $15
+    $1, $2, $3, $4, $5, $6, $7::text::integer[], $8::text::bytea[], $9::text::text[], $10::text::bytea[],
+    $11::text::text[], $12::text::bytea[], $13::text::text[], $14::text::integer[], $15
 )
 
 -- name: postgres_granted
-SELECT t.ticket, t.fence FROM aiolocks_tickets t JOIN unnest($2::text[]::bytea[], $3::text[]) s (name, ticket)
+SELECT t.ticket, t.fence FROM aiolocks_tickets t JOIN unnest($2::text::bytea[], $3::text::text[]) s (name, ticket)
 ON (t.namespace, t.name, t.ticket) = ($1, s.name, s.ticket) WHERE t.granted
 
 -- name: postgres_sweep

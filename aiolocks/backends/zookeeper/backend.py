@@ -7,15 +7,13 @@ from itertools import islice
 from time import monotonic
 from typing import Any
 
-from aiozk import protocol
-
 from ...errors import BackendError
 from ...tickets import Entry, Ticket
 from ..base import Backend, Settings
 from . import paths
-from .connection import NO_AUTH, NO_NODE, Answer, Channel, refusal
+from .connection import CHILDREN, DATA, DELETE, NO_AUTH, NO_NODE, SYNC, Answer, Channel, Request, refusal
 from .queue import Node, Queue
-from .session import SYNC, Ensemble, Session
+from .session import Ensemble, Session
 
 TICK = 0.1  # seconds after which a node is watched, and an idle path removed: quick cycles pay for neither
 SLICE = 200  # requests made in one turn of the loop by work that has no bound of its own
@@ -24,7 +22,6 @@ SLICE = 200  # requests made in one turn of the loop by work that has no bound o
 class ZooKeeperBackend(Backend):
     def __init__(self, ensemble: Ensemble, settings: Settings) -> None:
         super().__init__(settings)
-        self.label = settings.label.encode()
         self.shared = not settings.namespace
         root = f"{ensemble.chroot}/{paths.encode(settings.namespace or 'aiolocks')}"
         self._base = ensemble.chroot if self.shared else root
@@ -114,7 +111,7 @@ class ZooKeeperBackend(Backend):
                 node.report()
 
         if nodes:
-            channel.request(SYNC, confirmed)
+            channel.request(SYNC, "/", confirmed)
 
     def watch_soon(self, node: Node) -> None:
         self._to_watch[node] = monotonic()
@@ -147,7 +144,7 @@ class ZooKeeperBackend(Backend):
             del self._idle[queue], self._queues[queue.path]
             # A shared path is left for the server to reap: kazoo makes its own only once.
             if (channel := self._link.connection) is not None and not self.shared:
-                channel.request(protocol.DeleteRequest(path=queue.path, version=-1))
+                channel.request(DELETE, queue.path)
 
     # What the session reports
 
@@ -192,22 +189,22 @@ class ZooKeeperBackend(Backend):
     async def connect(self) -> None:
         await self._link.ready()
 
-    async def _ask(self, kind: Any, wanted: list[str], skip: int = NO_NODE, **fields: object) -> dict[str, Any]:
+    async def _ask(self, request: Request, wanted: list[str], skip: int = NO_NODE) -> dict[str, Any]:
         """One request for each path. The decoded answers, for those that exist."""
         found = {}
         for start in range(0, len(wanted), SLICE):
             part = wanted[start : start + SLICE]
-            requests = [SYNC, *(kind(path=path, **fields) for path in part)]
+            requests = [(SYNC, "/"), *((request, path) for path in part)]
             _, *answers = await self._link.call(lambda channel: channel.ask(*requests))  # noqa: B023
             for path, answer in zip(part, answers, strict=True):
                 if isinstance(answer, bytes):
-                    found[path] = protocol.response_xref[kind.opcode].deserialize(answer)
+                    found[path] = request.decode(answer)
                 elif answer not in (NO_NODE, skip):
                     raise refusal(self._link.where, answer, path)
         return found
 
     async def _children(self, wanted: list[str], skip: int = NO_NODE) -> dict[str, list[str]]:
-        answers = await self._ask(protocol.GetChildrenRequest, wanted, skip, watch=False)
+        answers = await self._ask(CHILDREN, wanted, skip)
         return {path: answer.children for path, answer in answers.items()}
 
     async def entries(self, name: str, most: int | None = None) -> list[Entry]:
@@ -217,7 +214,7 @@ class ZooKeeperBackend(Backend):
         while places and (most is None or len(entries) < most):
             limits = {f"{path}/{place.child}": place.limit for place in places[:most]}
             del places[:most]
-            for child, node in (await self._ask(protocol.GetDataRequest, list(limits), watch=False)).items():
+            for child, node in (await self._ask(DATA, list(limits))).items():
                 label = (node.data or b"").decode(errors="replace")
                 fence = self.session.fence_base + node.stat.created_zxid
                 entries.append(Entry.stored(label, limits[child], fence, node.stat.created / 1000, child))
@@ -246,7 +243,7 @@ class ZooKeeperBackend(Backend):
         return names
 
     async def evict(self, name: str, entries: list[Entry]) -> None:
-        await self._ask(protocol.DeleteRequest, [entry._key for entry in entries], version=-1)
+        await self._ask(DELETE, [entry._key for entry in entries])
 
     def trouble(self, name: str) -> BackendError | None:
         return self._link.error

@@ -18,6 +18,7 @@ NO_AUTH: int = exc.NoAuth.error_code
 NODE_EXISTS: int = exc.NodeExists.error_code
 
 _LENGTH = struct.Struct("!i")
+_PREFIX = struct.Struct("!iiii")  # length, xid, opcode, length of the path
 _HEADER = struct.Struct("!iqi")  # xid, zxid, error
 _THROTTLED = -127
 _ENDS_CONNECTION = {
@@ -29,8 +30,23 @@ Answer = bytes | int
 """A reply's body, still encoded, or its error code."""
 
 
-class CreateContainerRequest(protocol.CreateRequest):  # type: ignore[misc]
-    opcode = 19  # with the plain opcode, the container flag is ignored and the node is never reaped
+class Request:
+    """A kind of request, with every field but its path. aiozk encodes those once, and not for each path."""
+
+    def __init__(self, kind: Any, opcode: int | None = None, **fields: object) -> None:
+        self.opcode: int = opcode or kind.opcode
+        self.tail: bytes = kind(path="", **fields).serialize(0)[_PREFIX.size - _LENGTH.size :]
+
+    def decode(self, body: bytes) -> Any:
+        return protocol.response_xref[self.opcode].deserialize(body)
+
+
+CHILDREN = Request(protocol.GetChildrenRequest, watch=False)
+DATA = Request(protocol.GetDataRequest, watch=False)
+DELETE = Request(protocol.DeleteRequest, version=-1)
+STAT = Request(protocol.ExistsRequest, watch=False)
+SYNC = Request(protocol.SyncRequest)  # unlike a ping, it proves that the leader is in reach
+WATCH = Request(protocol.GetDataRequest, watch=True)  # unlike `exists`, it leaves no watch on a missing node
 
 
 def refusal(where: str, code: int, path: str) -> BackendError:
@@ -64,45 +80,49 @@ class Channel(Wire):
             password=password,
             read_only=False,
         )
-        reply = self._loop.create_future()
-        self.send(_framed(request.serialize()), partial(resolve, reply))
-        if isinstance(answer := await reply, BackendError):
-            raise answer
-        return answer
+        return await self.exchange(_framed(request.serialize()))
 
-    def request(self, request: Any, on_answer: Callable[[Answer], None] | None = None) -> None:
+    async def authenticate(self, digest: str) -> None:
+        request = protocol.AuthRequest(type=0, scheme="digest", auth=digest)
+        _, answer = await self.exchange(_framed(request.serialize(protocol.AUTH_XID)))
+        if isinstance(answer, int):
+            raise refusal(self.where, answer, "the user and password")
+
+    async def end_session(self) -> None:
+        await self.exchange(_framed(protocol.CloseRequest().serialize(self.xid + 1)))
+
+    def request(self, request: Request, path: str, on_answer: Callable[[Answer], None] | None = None) -> None:
         """If the connection drops first, there is no answer."""
-        self._request(request, lambda answer: on_answer(answer) if on_answer and self.error is None else None)
+        xid = self.xid = self.xid % 2**30 + 1
+        raw = path.encode()
+        length = _PREFIX.size - _LENGTH.size + len(raw) + len(request.tail)
+        data = _PREFIX.pack(length, xid, request.opcode, len(raw)) + raw + request.tail
+        self.send(data, partial(self._answered, xid, on_answer))
 
-    async def ask(self, *requests: Any) -> list[Answer]:
+    async def ask(self, *requests: tuple[Request, str]) -> list[Answer]:
         answers: list[Answer] = []
+        for request, path in requests:
+            self.request(request, path, answers.append)
         done = self._loop.create_future()
 
-        def collect(answer: Answer) -> None:
-            answers.append(answer)
-            if len(answers) == len(requests):
-                resolve(done, None)
+        def finish(reply: object) -> None:
+            resolve(done, None)
+            last(reply)
 
-        for request in requests:
-            self._request(request, collect)
-        if requests:
+        if self.error is None:
+            last, self.pending[-1] = self.pending[-1], finish
             await done
         if self.error is not None:
             raise self.error.about(None)
         return answers
 
-    def _request(self, request: Any, on_answer: OnReply) -> None:
-        xid = request.special_xid
-        if xid is None:
-            xid = self.xid = self.xid % 2**30 + 1
-        self.send(_framed(request.serialize(xid)), partial(self._answered, xid, on_answer))
-
-    def _answered(self, xid: int, on_answer: OnReply, reply: tuple[int, Answer] | BackendError) -> None:
+    def _answered(self, xid: int, on_answer: OnReply | None, reply: tuple[int, Answer] | BackendError) -> None:
         if isinstance(reply, BackendError):
-            return on_answer(reply)
+            return
         if reply[0] != xid or (type(reply[1]) is int and reply[1] in _ENDS_CONNECTION):
             self.abort(BackendUnavailable(f"{self.where} broke off the session's connection"))
-        on_answer(reply[1])
+        elif on_answer is not None:
+            on_answer(reply[1])
 
     def receive(self, data: bytes) -> None:
         buffer = self._input

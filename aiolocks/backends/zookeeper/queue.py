@@ -7,20 +7,18 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from aiozk import protocol
 from aiozk.protocol.primitives import Long, UString
 
 from ...background import log
 from ...tickets import Ticket, count_granted
 from ..base import GONE
 from . import paths
-from .connection import NO_NODE, NODE_EXISTS, Answer, Channel, CreateContainerRequest, refusal
+from .connection import CHILDREN, DELETE, NO_NODE, NODE_EXISTS, STAT, WATCH, Answer, Channel, refusal
 from .session import lineage
 
 if TYPE_CHECKING:
     from .backend import ZooKeeperBackend
 
-EPHEMERAL_SEQUENTIAL = protocol.CreateRequest.EPHEMERAL_FLAG | protocol.CreateRequest.SEQUENTIAL_FLAG
 
 
 class Node:
@@ -68,16 +66,10 @@ class Queue:
         if not self.exists:
             self.exists = True
             for path in lineage(self.path)[backend.depth :]:
-                container = CreateContainerRequest(path=path, data=b"", acl=backend.session.acl, flags=4)
-                channel.request(container, refusals.append)
+                channel.request(backend.session.create_container, path, refusals.append)
         node.in_doubt = True
-        request = protocol.Create2Request(
-            path=f"{self.path}/{node.prefix}",
-            data=backend.label,
-            acl=backend.session.acl,
-            flags=EPHEMERAL_SEQUENTIAL,
-        )
-        channel.request(request, partial(self._created, channel, node, monotonic(), refusals))
+        created = partial(self._created, channel, node, monotonic(), refusals)
+        channel.request(backend.session.create_ticket, f"{self.path}/{node.prefix}", created)
 
     def _created(self, channel: Channel, node: Node, sent: float, parents: list[Answer], answer: Answer) -> None:
         node.in_doubt = False
@@ -115,7 +107,7 @@ class Queue:
                 self.backend.forget(node)
             if not self.spent:
                 self.spent = []
-                channel.request(protocol.DeleteRequest(path=self.path, version=-1), tried)
+                channel.request(DELETE, self.path, tried)
             self.spent.append(node)
 
         def tried(answer: Answer) -> None:
@@ -133,12 +125,11 @@ class Queue:
                         self.create(channel, each)
 
         node.in_doubt = True
-        channel.request(protocol.DeleteRequest(path=f"{self.path}/{node.child}", version=-1), removed)
+        channel.request(DELETE, f"{self.path}/{node.child}", removed)
 
     def delete(self, channel: Channel, node: Node) -> None:
         node.ticket.sends += 1
-        request = protocol.DeleteRequest(path=f"{self.path}/{node.child}", version=-1)
-        channel.request(request, partial(self._deleted, channel, node))
+        channel.request(DELETE, f"{self.path}/{node.child}", partial(self._deleted, channel, node))
         if self.view.pop(node.child, None) and self.waiting:
             self._evaluate(channel)
 
@@ -148,7 +139,7 @@ class Queue:
         self.backend.forget(node, answer == NO_NODE and node.ticket.sends == 1)
 
     def refresh(self, channel: Channel) -> None:
-        channel.request(protocol.GetChildrenRequest(path=self.path, watch=False), partial(self._listed, channel))
+        channel.request(CHILDREN, self.path, partial(self._listed, channel))
 
     def _listed(self, channel: Channel, answer: Answer) -> None:
         children = self._children(channel, answer)
@@ -163,7 +154,7 @@ class Queue:
 
     def _children(self, channel: Channel, answer: Answer) -> list[str] | None:
         if isinstance(answer, bytes):
-            return list(protocol.GetChildrenResponse.deserialize(answer).children)
+            return list(CHILDREN.decode(answer).children)
         if answer == NO_NODE:
             return []
         for node in list(self.waiting):
@@ -181,6 +172,8 @@ class Queue:
                     node.granted = node.child in granted
                     if node.granted:
                         del self.waiting[node]
+                    elif ahead := self.nodes.get(order[order.index(node.child) - 1]):
+                        ahead.ticket.followed_by(node.ticket)
                     node.report()
                 if first is None and not node.granted and not node.ticket.leaving:
                     first = node
@@ -213,8 +206,7 @@ class Queue:
             elif isinstance(answer, int):
                 self._children(channel, answer)
 
-        # Unlike `exists`, this leaves no watch behind on a node that has already gone.
-        channel.request(protocol.GetDataRequest(path=f"{self.path}/{child}", watch=True), answered)
+        channel.request(WATCH, f"{self.path}/{child}", answered)
 
     def changed(self, channel: Channel, child: str, deleted: bool) -> None:
         node = self.nodes.get(child)
@@ -245,8 +237,7 @@ class Queue:
                 if child is None:
                     self._created(channel, node, sent, [], NO_NODE)
                 else:
-                    look = protocol.ExistsRequest(path=f"{self.path}/{child}", watch=False)
-                    channel.request(look, partial(found, node, child))
+                    channel.request(STAT, f"{self.path}/{child}", partial(found, node, child))
             self.refresh(channel)
 
         def found(node: Node, child: str, answer: Answer) -> None:
@@ -261,7 +252,7 @@ class Queue:
             self.nodes.pop(node.child, None)
             node.child = ""
         if doubtful:
-            channel.request(protocol.GetChildrenRequest(path=self.path, watch=False), listed)
+            channel.request(CHILDREN, self.path, listed)
         elif self.waiting:
             self.backend.list_soon(self)
         for node in nodes:

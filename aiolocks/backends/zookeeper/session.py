@@ -16,12 +16,12 @@ from ...background import log
 from ...errors import BackendError, BackendUnavailable
 from ..link import Link
 from ..urls import Address
-from .connection import NO_AUTH, NO_NODE, NODE_EXISTS, Channel, refusal
+from .connection import DELETE, NO_AUTH, NO_NODE, NODE_EXISTS, SYNC, WATCH, Channel, Request, refusal
 
 if TYPE_CHECKING:
     from .backend import ZooKeeperBackend
 
-SYNC = protocol.SyncRequest(path="/")  # unlike a ping, it proves that the leader is in reach
+CREATE_CONTAINER = 19  # with the plain opcode, the container flag is ignored and the node is never reaped
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +37,12 @@ class Session:
     def __init__(self, backend: ZooKeeperBackend, ensemble: Ensemble, root: str) -> None:
         self.lease = backend.lease
         self.link: Link[Channel] = Link(self, ensemble.where, len(ensemble.hosts))
-        self.acl = [protocol.UNRESTRICTED_ACCESS]
-        if ensemble.digest:
-            self.acl = [protocol.AUTHED_UNRESTRICTED, protocol.WORLD_READABLE]
+        acl = [protocol.AUTHED_UNRESTRICTED, protocol.WORLD_READABLE] if ensemble.digest else [protocol.UNRESTRICTED_ACCESS]
+        create = protocol.CreateRequest
+        flags = create.EPHEMERAL_FLAG | create.SEQUENTIAL_FLAG
+        self.create_ticket = Request(protocol.Create2Request, data=backend.settings.label.encode(), acl=acl, flags=flags)
+        self.create_container = Request(create, CREATE_CONTAINER, data=b"", acl=acl, flags=create.CONTAINER_FLAG)
+        self._create_lasting = Request(create, data=b"", acl=acl, flags=0)
         self.fence_base = 0
         self._backend = backend
         self._ensemble = ensemble
@@ -59,9 +62,7 @@ class Session:
                     self._backend.session_expired()
                 raise BackendUnavailable(f"the session on {ensemble.where} has expired")
             if ensemble.digest:
-                [answer] = await channel.ask(protocol.AuthRequest(type=0, scheme="digest", auth=ensemble.digest))
-                if isinstance(answer, int):
-                    raise refusal(channel.where, answer, "the user and password")
+                await channel.authenticate(ensemble.digest)
             created = await self._find_root(channel)
             if identity != self._identity:
                 raise BackendUnavailable(f"the session on {ensemble.where} has expired")
@@ -73,23 +74,19 @@ class Session:
 
     async def _find_root(self, channel: Channel) -> int:
         """Make the namespace's node if need be, watch it, and return when it was created."""
-        look = protocol.ExistsRequest(path=self._root, watch=True)
-        _, answer = await channel.ask(SYNC, look)
+        look = WATCH, self._root
+        _, answer = await channel.ask((SYNC, "/"), look)
         if answer == NO_NODE:
-            makers = [
-                protocol.CreateRequest(path=path, data=b"", acl=self.acl, flags=0) for path in lineage(self._root)
-            ]
-            *_, made, answer = await channel.ask(*makers, look)
+            *_, made, answer = await channel.ask(*((self._create_lasting, path) for path in lineage(self._root)), look)
             if answer == NO_NODE:
                 raise refusal(channel.where, NO_AUTH if made in (NO_NODE, NODE_EXISTS) else int(made), self._root)
         if isinstance(answer, int):
             raise refusal(channel.where, answer, self._root)
         if self._backend.settings.namespace and not self.link.contacted:
             # The server accepts any digest; a wrong password shows only on a write.
-            probe = protocol.DeleteRequest(path=f"{self._root}/%", version=-1)
-            if await channel.ask(probe) == [NO_AUTH]:
+            if await channel.ask((DELETE, f"{self._root}/%")) == [NO_AUTH]:
                 raise refusal(channel.where, NO_AUTH, self._root)
-        return int(protocol.ExistsResponse.deserialize(answer).stat.created)
+        return int(WATCH.decode(answer).stat.created)
 
     def needs_link(self) -> bool:
         return self._backend.has_tickets()
@@ -130,7 +127,7 @@ class Session:
             # does. On an ensemble (its zxids have an epoch), frequent ones keep that loss small.
             in_ensemble = channel.zxid >> 32
             if channel.xid == last_xid and (in_ensemble or not self.needs_link()):
-                channel.request(SYNC)
+                channel.request(SYNC, "/")
             pause = self.lease / (12 if in_ensemble and self.needs_link() else 6)
             self._heartbeat = self._backend.loop.call_later(pause, self._beat, channel, channel.xid)
 
@@ -139,7 +136,7 @@ class Session:
             channel.on_lost = lambda error: None
             with suppress(TimeoutError, BackendError):
                 async with asyncio.timeout(0.2):
-                    await channel.ask(protocol.CloseRequest())
+                    await channel.end_session()
         await self.link.close()
         if self._heartbeat is not None:
             self._heartbeat.cancel()
