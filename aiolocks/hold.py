@@ -138,8 +138,10 @@ class Block:
         self.interrupted = self.warned = False
         self.cancelling = task.cancelling()
         self.cancels = 0
-        self.outer = innermost.get()
-        innermost.set(self)
+        self.outer = None
+        if not hold._claims[0].blocks:  # a re-entry tells a child nothing new
+            self.outer = innermost.get()
+            innermost.set(self)
         blocks.setdefault(task, []).append(self)
         for claim in hold._claims:
             claim.blocks.append(self)
@@ -164,11 +166,11 @@ class Block:
             self.cancels -= 1
             self.task.uncancel()
         for claim in self.hold._claims:
-            key, owned = (self.task, claim.name), claim.session.owned
-            if len(owned[key]) == 1:
-                del owned[key]
-            else:
-                owned[key].remove(claim)
+            key = self.task, claim.name
+            owned = claim.session.owned[key]
+            owned.remove(claim)
+            if not owned:
+                del claim.session.owned[key]
             claim.blocks.remove(self)
             if claim.blocks:
                 claim.valid()
@@ -206,7 +208,7 @@ async def end_block(blocks: Blocks, name: str, error: BaseException | None) -> N
     cancelled_by_loss = block.cancels > 0 and owner is task
     if owner is task or session.disowned or (task is not None and task.get_loop() is session.loop):
         block.close()
-        if error is None and claims[0].reason is None:
+        if session.leaving and error is None and claims[0].reason is None:
             await session.settle(claims)
     elif session.loop.is_closed():
         session.disown("its event loop was closed")

@@ -57,7 +57,13 @@ class Lock:
         """Wait for the lock, or re-enter it. Raises `LockTimeout`, `Deadlock` or `BackendError`."""
         session = self._client._session(self.name)
         task = current_task()
-        hold = self._reenter(session, task) if session.owned else None
+        hold = None
+        if session.owned:
+            outer = session.owned.get((task, self.name))
+            if outer and outer[0].kind == self._kind != "semaphore" and len(self._names) == 1 and outer[0].valid():
+                hold = _hold_on(outer[:1])  # the usual re-entry, spared the search below
+            else:
+                hold = self._reenter(session, task)
         if hold is None:
             hold = await self._take(session, self._timeout)
         Block(hold, task, self._blocks)
@@ -267,7 +273,7 @@ def _leave(claims: list[Claim], keep: int) -> None:
 def _hold_on(claims: list[Claim]) -> Hold:
     """The hold that an open block has on just these claims, or else a new one."""
     hold = claims[0].blocks[-1].hold
-    return hold if hold._claims == tuple(claims) else Hold(tuple(claims))
+    return hold if hold._claims == (wanted := tuple(claims)) else Hold(wanted)
 
 
 def _warn_if_spawned_inside(session: Session, name: str) -> TimerHandle | None:

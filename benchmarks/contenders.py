@@ -160,7 +160,7 @@ async def _pool(url):
     async def no_reset(connection):
         """Spares the peer a third round trip."""
 
-    async with asyncpg.create_pool(url, min_size=20, max_size=20, reset=no_reset) as pool:
+    async with asyncpg.create_pool(url, min_size=1, max_size=20, reset=no_reset) as pool:
         yield pool
 
 

@@ -22,6 +22,8 @@ class _Row:
 
 
 class _Queue:
+    __slots__ = ("holders", "limits", "soonest", "waiters")
+
     def __init__(self) -> None:
         self.holders: dict[Ticket, _Row] = {}
         self.waiters: OrderedDict[Ticket, _Row] = OrderedDict()
@@ -52,6 +54,8 @@ class _Queue:
             self.limits[ticket.limit] += 1
             if ticket.fence:
                 row.owner.tell(ticket.admitted)
+        if not self.waiters:
+            self.waiters.clear()  # which frees its table
 
 
 _queues: dict[tuple[str, str, str], _Queue] = {}

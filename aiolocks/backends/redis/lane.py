@@ -122,7 +122,9 @@ class Lane:
             flags += node.guards(sent)
         command = self.command(node, names, steps + backend.hints(batch) if backend.quorum else steps, flags, backend.owner)
         self._calls += 1
-        wire.send_now(command, partial(self._answered, node, wire, batch, steps, flags, self._serial, sent))
+        # On a cluster, the calls of many lanes share a write.
+        send = wire.send if wire.pending and len(backend.lanes) > 1 else wire.send_now
+        send(command, partial(self._answered, node, wire, batch, steps, flags, self._serial, sent))
 
     def _answered(
         self, node: Node, wire: Resp, batch: list[Ticket], steps: list[str], flags: str, serial: int, sent: float,

@@ -37,10 +37,14 @@ local function read_clock()
   deadline = format('%d', now + ARGV[7])
 end
 
--- At least `least`, and else above all earlier fences. A batch writes the counter once, ahead of its need.
-local function next_fence(least)
+-- Above all earlier fences, and by the clock above those of before an empty restart. In a quorum,
+-- it takes the caller's proposal if that is as good, so that the servers agree with no second round.
+-- A batch writes the counter once, ahead of its need.
+local function next_fence(proposal, least)
   reserved = reserved or tonumber(state[1]) or 0
-  fence = math.max((fence or reserved) + 1, clock, least)
+  local lowest = (fence or reserved) + 1
+  local fits = proposal and proposal >= lowest and math.abs(proposal - clock) < 250000
+  fence = fits and proposal or math.max(lowest, clock, least or 0)
   if fence > reserved then
     reserved = fence + count - 1
     call('HSET', home, 'fence', format('%d', reserved))
@@ -140,7 +144,7 @@ local function queues()
   end
 
   -- The grant rule: the first waiter enters while the holders are fewer than its limit and all theirs.
-  local function admit(key)
+  local function admit(key, proposal)
     local holder, tightest = first(key, '1', '1e10')
     if tightest == 1 then return end
     local holders = holder and call('ZCOUNT', key, '1', '1e10') or 0
@@ -152,7 +156,7 @@ local function queues()
       local limit = ticket:match(':(%d+)')
       tightest = math.min(tightest, tonumber(limit))
       if holders >= tightest then return end
-      local given = quorum and next_fence(0) or place
+      local given = quorum and next_fence(proposal) or place
       call('ZADD', key, format('%d', -given), 'f' .. ticket, limit, 'h' .. ticket)
       call('ZREM', key, member)
       tell(ticket, given)
@@ -162,7 +166,7 @@ local function queues()
 
   -- Drops the dead, admits whom it can, and lets the keys expire with the last deadline.
   -- Returns the ms until a waiter's way may clear unannounced, and whether another library holds the gate.
-  local function settle(key, gate)
+  local function settle(key, gate, proposal)
     blocked[key] = nil
     local soonest = select(2, first(key, '1e10', '(1e14'))
     if soonest and soonest <= now then
@@ -184,7 +188,7 @@ local function queues()
         call('HSET', gate, 'aiolocks', '1')
         call('PEXPIREAT', gate, last)
       end
-      if not foreign then admit(key) end
+      if not foreign then admit(key, proposal) end
     elseif gate and gate_is_ours(gate) then
       call('DEL', gate)
       local channel = 'redisson_lock__channel:' .. (gate:find('{', 1, true) and gate or '{' .. gate .. '}')
@@ -207,7 +211,7 @@ local function queues()
     if held then call('PEXPIREAT', key, deadline, 'GT') end
     local result = held and -held or standing(key, ticket, (settle(key, gate)))
     if hint and type(result) == 'number' and result > 0 then -- the fence that the majority chose
-      next_fence(hint)
+      next_fence(nil, hint)
       result = math.max(result, hint)
       call('ZADD', key, format('%d', -result), 'f' .. ticket)
     end
@@ -217,11 +221,11 @@ local function queues()
   local function place(key, gate, ticket, hint, patient, refusal)
     if call('ZSCORE', key, 'd' .. ticket) then return renew(key, gate, ticket) end
     if refusal then return refusal end
-    local before, given = not quorum and blocked[key], hint or next_fence(0)
+    local before, given = not quorum and blocked[key], hint or next_fence()
     if before and not patient then return BUSY end
     local ahead = before and before[1] or call('ZRANGE', key, '-1', '-1')[1] -- the last waiter, if there is one
     call('ZADD', key, deadline, 'd' .. ticket, format('%d', given), 'w' .. ticket)
-    local result = before and {given, before[2]} or standing(key, ticket, (settle(key, gate)))
+    local result = before and {given, before[2]} or standing(key, ticket, (settle(key, gate, hint)))
     if type(result) == 'number' then return result end
     if not patient then
       remove(key, ticket)
@@ -277,13 +281,13 @@ for i = 1, count do
     local more = i < count and KEYS[i + 1] == key and ARGV[STEPS + i + 1]:sub(1, 1) == 'w'
     if not more and (gate or call('EXISTS', key) == 1) then
       queue = queue or queues()
-      queue.settle(key, gate)
+      queue.settle(key, gate, hint)
     end
   elseif verb == 'p' or verb == 't' then
     if not state then load_state() end
     local ticket, free = rest .. mine, call('EXISTS', key) == 0
     if free and not gate and not refusal_if_free then
-      local given = next_fence(0)
+      local given = next_fence(hint)
       call('ZADD', key, format('%d', -given), 'f' .. ticket, rest:match(':(%d+)'), 'h' .. ticket, deadline, 'd' .. ticket)
       call('PEXPIREAT', key, deadline)
       results[i] = given

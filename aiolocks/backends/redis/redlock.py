@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import random
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from math import inf
+from statistics import mode
 from time import monotonic
 from typing import Any, TypeVar, cast
 
@@ -22,6 +23,7 @@ from .node import Node
 T = TypeVar("T")
 
 VOTES = 1024  # a vote's number is its ticket's times this, plus a count of its replacements
+HOLD_BACK = 0.01  # seconds
 STALL = 0.02  # seconds that a split vote, or a slow server, is first given
 
 
@@ -29,9 +31,9 @@ class Server(RedisBackend):
     quorum = True
 
     def hints(self, batch: list[Ticket]) -> list[str]:
-        """Where to queue a new vote; or the fence that a placed one must record."""
-        ballots = [(vote, cast(Vote, vote).ballot) for vote in batch]
-        return [str((ballot.fence if vote.fence else ballot.order) or "") for vote, ballot in ballots]
+        """The fence that a placed vote must record; else a moment, to queue by and to propose as the next fence."""
+        ballots = [(vote.fence and not vote.leaving, cast(Vote, vote).ballot) for vote in batch]
+        return [str((ballot.fence if placed else ballot.moment) or "") for placed, ballot in ballots]
 
 
 class Vote(Ticket):
@@ -98,12 +100,12 @@ class Ballot:
     everywhere, so a vote splits only in a race; then each side yields, and the first in order wins.
     """
 
-    def __init__(self, backend: RedlockBackend, ticket: Ticket) -> None:
+    def __init__(self, backend: RedlockBackend, ticket: Ticket, moment: int) -> None:
         self.backend = backend
         self.ticket = ticket
         self.majority = backend.majority
         self.spare = len(backend.servers) - backend.majority
-        self.order = backend.next_order()
+        self.moment = moment
         self.fence = self.cast = 0
         self.asked = monotonic()
         self.held = False
@@ -135,8 +137,9 @@ class Ballot:
                 return self._report_queued(len(won))
             if not self.fence:
                 self.fence = max(vote.fence for vote in won)
-                self.backend.saw(self.fence)
-                for vote in self.votes:
+                behind = [vote for vote in won if vote.fence != self.fence]
+                self.backend.saw(self.fence, exact=bool(behind))
+                for vote in behind:
                     vote.server.renew(vote)
             won = [vote for vote in won if vote.fence == self.fence]  # it gave this fence, or recorded it
         if len(won) >= self.majority:
@@ -186,6 +189,7 @@ class Ballot:
 
     def withdraw(self) -> None:
         self._stop_timer()
+        self.moment = self.backend.now()
         self.owed = {vote for vote in self.votes if vote.sends and not vote.leaving}
         if not self.owed:
             self.ticket.withdrawn()
@@ -209,22 +213,45 @@ class RedlockBackend(Backend):
             server.owner, server.signature = self.servers[0].owner, self.servers[0].signature
         self.majority = len(nodes) // 2 + 1
         self._ballots: dict[Ticket, Ballot] = {}
-        self.saw(max(time.time_ns() // 1000, 10**15))  # only until a server has told the time
+        self._tickets: Counter[str] = Counter()  # by name
+        self._held_back: dict[Ticket, int] = {}  # with the moment at which each came
+        self._epoch = max(time.time_ns() // 1000, 10**15) - int(monotonic() * 1e6)  # only until a server has told the time
 
-    def saw(self, fence: int) -> None:
-        self._epoch = fence - int(monotonic() * 1e6)
+    def saw(self, fence: int, exact: bool) -> None:
+        """A fence was given just now: by a server's clock if `exact`, else perhaps a little behind it."""
+        epoch = fence - int(monotonic() * 1e6)
+        self._epoch = epoch if exact else max(epoch, self._epoch)
 
-    def next_order(self) -> int:
-        """Roughly the servers' time. It only orders waiters, so no promise rests on it."""
+    def now(self) -> int:
+        """Roughly the servers' time. It orders waiters and proposes fences, and no promise rests on it."""
         return self._epoch + int(monotonic() * 1e6)
 
     def place(self, ticket: Ticket) -> None:
-        self._ballots[ticket] = Ballot(self, ticket)
+        self._tickets[ticket.name] += 1
+        if self._tickets[ticket.name] == 1 or not ticket.patient:
+            self._ballots[ticket] = Ballot(self, ticket, self.now())
+            return
+        # It cannot enter before the ticket of ours ahead has gone, so it can travel with that withdrawal.
+        if not self._held_back:
+            self.loop.call_later(HOLD_BACK, self._place_held_back)
+        self._held_back[ticket] = self.now()
+
+    def _place_held_back(self) -> None:
+        held_back, self._held_back = self._held_back, {}
+        for ticket, moment in held_back.items():
+            self._ballots[ticket] = Ballot(self, ticket, moment)
 
     def renew(self, ticket: Ticket) -> None:
-        self._ballots[ticket].renew()
+        if ticket in self._ballots:
+            self._ballots[ticket].renew()
 
     def withdraw(self, ticket: Ticket) -> None:
+        self._tickets[ticket.name] -= 1
+        if not self._tickets[ticket.name]:
+            del self._tickets[ticket.name]
+        if self._held_back.pop(ticket, None):
+            return ticket.withdrawn()
+        self._place_held_back()
         self._ballots.pop(ticket).withdraw()
 
     async def _poll(self, question: Callable[[Server], Coroutine[Any, Any, T]]) -> dict[Server, T]:
@@ -270,7 +297,8 @@ class RedlockBackend(Backend):
             if len(places) >= self.majority:
                 places.sort(key=lambda place: (place[0], place[2].fence))
                 rank, _, entry = places[self.majority - 1]
-                merged.append((rank, replace(entry, _key={server: each for _, server, each in places})))
+                fence = mode(each.fence for _, _, each in places)  # a holder's is on a majority
+                merged.append((rank, replace(entry, fence=fence, _key={server: each for _, server, each in places})))
         return [entry for _, entry in sorted(merged, key=lambda each: (each[0], each[1].fence))]
 
     async def names(self, prefix: str) -> list[str]:

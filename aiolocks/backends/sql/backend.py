@@ -122,7 +122,8 @@ class SqlBackend(Backend):
             if row is None:
                 ticket.gone(GONE)
                 continue
-            _, ticket.fence, granted, behind, recheck = row
+            _, fence, granted, behind, recheck = row
+            ticket.fence = ticket.fence or fence
             if granted:
                 self._queued.pop(ticket, None)
                 ticket.granted(sent)

@@ -56,6 +56,7 @@ class Postgres(Database):
         self._where = where
         self._connection = connection
         self._namespace = settings.namespace.encode()
+        self._seed = crc32(self._namespace)
         self._label = settings.label.encode()
         self._lease = round(settings.lease * 1e6)
         self._turn = asyncio.Lock()
@@ -134,8 +135,7 @@ class Postgres(Database):
 
     async def step(self, batch: Batch) -> Sequence[Row]:
         drop, keep, put = batch.drop, batch.keep, batch.put
-        seed = crc32(self._namespace)
-        locks = sorted({crc32(name, seed) % LOCKS for name in drop.names + keep.names + put.names})
+        locks = sorted({crc32(name, self._seed) % LOCKS for name in drop.names + keep.names + put.names})
         return await self._run(
             "postgres_step", self._namespace, batch.owner, batch.generation, batch.in_doubt, self._label, self._lease,
             _array(locks), *_arrays(drop), *_arrays(keep), *_arrays(put), _array(batch.limits),

@@ -25,6 +25,7 @@ DECLARE
     mine text := caller || ':';
     moment bigint;
     crowded bytea[];
+    placed integer := 0;
     each_lock integer;
     ignored text;
 BEGIN
@@ -62,16 +63,28 @@ BEGIN
         RETURNING t.ticket, t.fence, t.granted, NULL::text, NULL::bigint;
     END IF;
 
-    IF put_names <> '{}' THEN
+    IF put_apart AND put_names <> '{}' THEN  -- the names that have no tickets at all
         RETURN QUERY
         INSERT INTO aiolocks_tickets AS t
-        SELECT space, s.name, s.ticket, nextval('aiolocks_fence'), s.admits,
-               put_apart AND (SELECT true FROM aiolocks_tickets o WHERE (o.namespace, o.name) = (space, s.name) LIMIT 1) IS NULL,
-               moment, moment + lease, caller_label
+        SELECT space, s.name, s.ticket, nextval('aiolocks_fence'), s.admits, true, moment, moment + lease, caller_label
+        FROM unnest(put_names, put_tickets, put_limits) s (name, ticket, admits)
+        WHERE (SELECT true FROM aiolocks_tickets o WHERE (o.namespace, o.name) = (space, s.name) LIMIT 1) IS NULL
+        AND NOT EXISTS (SELECT FROM aiolocks_reconnects r WHERE r.owner = caller AND r.generation > attempt)
+        RETURNING t.ticket, t.fence, t.granted, NULL::text, NULL::bigint;
+        GET DIAGNOSTICS placed = ROW_COUNT;
+    END IF;
+
+    IF placed < cardinality(put_names) THEN
+        RETURN QUERY
+        INSERT INTO aiolocks_tickets AS t
+        SELECT space, s.name, s.ticket, nextval('aiolocks_fence'), s.admits, false, moment, moment + lease, caller_label
         FROM unnest(put_names, put_tickets, put_limits) s (name, ticket, admits)
         WHERE NOT EXISTS (SELECT FROM aiolocks_reconnects r WHERE r.owner = caller AND r.generation > attempt)
         ON CONFLICT (namespace, name, ticket) DO UPDATE SET expires = excluded.expires
+        WHERE t.expires <> excluded.expires
         RETURNING t.ticket, t.fence, t.granted, NULL::text, NULL::bigint;
+    ELSIF drop_names = '{}' AND keep_names = '{}' THEN
+        RETURN;
     END IF;
 
     crowded := ARRAY(

@@ -108,7 +108,7 @@ class File:
         if self._identify() != self._inode:  # deleted or replaced: newcomers will use the new file
             self.close()
             self._open()
-        with self._execute("BEGIN IMMEDIATE").connection:
+        with self._execute("BEGIN IMMEDIATE").connection as connection:
             [(fence, latest)] = self.fetch("sqlite_clock")
             space, now, wall = self._namespace, _now(), time.time_ns() // 1000
             if now < latest:  # the machine has restarted, and every owner with it
@@ -117,7 +117,12 @@ class File:
             for name, ticket in zip(batch.drop.names, batch.drop.tickets, strict=True):
                 if self._execute("sqlite_drop", space, name, ticket).rowcount:
                     rows.append((ticket, 0, False, None, None))
-            for name, ticket in zip(batch.keep.names, batch.keep.tickets, strict=True):
+            kept = list(zip(batch.keep.names, batch.keep.tickets, strict=True))
+            holders = [{"1": space, "2": name, "3": ticket, "4": now + self._lease} for name, ticket in kept]
+            if connection.executemany(SQL["sqlite_keep_holder"], holders).rowcount == len(kept):
+                rows += [(ticket, 0, True, None, None) for _, ticket in kept]
+                kept = []
+            for name, ticket in kept:
                 rows += self.fetch("sqlite_keep", space, name, ticket, now + self._lease)
             for name, ticket, limit in zip(batch.put.names, batch.put.tickets, batch.limits, strict=True):
                 fence = max(fence + 1, wall)
@@ -126,7 +131,7 @@ class File:
                 )
             self._execute("sqlite_set_clock", fence, now)
             asked, mine = {*batch.keep.tickets, *batch.put.tickets}, f"{batch.owner}:"
-            for name in {*batch.drop.names, *batch.keep.names, *batch.put.names}:
+            for name in {*batch.drop.names, *dict(kept), *batch.put.names}:
                 if self.fetch("sqlite_crowded", space, name):
                     rows += [
                         row

@@ -53,6 +53,9 @@ DELETE FROM aiolocks_tickets WHERE expires <= $1
 -- name: sqlite_drop
 DELETE FROM aiolocks_tickets WHERE namespace = $1 AND name = $2 AND ticket = $3
 
+-- name: sqlite_keep_holder
+UPDATE aiolocks_tickets SET expires = $4 WHERE namespace = $1 AND name = $2 AND ticket = $3 AND granted
+
 -- name: sqlite_keep
 UPDATE aiolocks_tickets SET expires = $4 WHERE namespace = $1 AND name = $2 AND ticket = $3
 RETURNING ticket, fence, granted, NULL, NULL

@@ -77,6 +77,7 @@ class ZooKeeperBackend(Backend):
         del self._nodes[node.ticket]
         queue.nodes.pop(node.child, None)
         queue.waiting.pop(node, None)
+        queue.blocked &= bool(queue.waiting)
         self._to_watch.pop(node, None)
         if not queue.nodes and not queue.waiting:
             self._idle[queue] = monotonic()
@@ -159,7 +160,7 @@ class ZooKeeperBackend(Backend):
     def suspend(self) -> None:
         self._to_confirm.clear()
         for queue in self._queues.values():
-            queue.view, queue.watches, queue.spent = {}, None, None
+            queue.view, queue.blocked, queue.watches, queue.spent = {}, False, None, None
         for node in self._nodes.values():
             node.watched = False
 

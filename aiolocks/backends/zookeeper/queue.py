@@ -24,17 +24,20 @@ if TYPE_CHECKING:
 class Node:
     """A ticket's node. It has no `child` name until the server has said what that is."""
 
-    __slots__ = ("child", "confirmed", "granted", "in_doubt", "prefix", "queue", "ticket", "watched")
+    __slots__ = ("child", "confirmed", "granted", "in_doubt", "queue", "ticket", "watched")
 
     def __init__(self, queue: Queue, ticket: Ticket) -> None:
         self.queue = queue
         self.ticket = ticket
-        self.prefix = paths.child_prefix(queue.backend.owner, ticket)
         self.child = ""
         self.in_doubt = False  # a create has been sent and not answered
         self.granted: bool | None = None
         self.watched = False
         self.confirmed = 0.0
+
+    @property
+    def prefix(self) -> str:
+        return paths.child_prefix(self.queue.backend.owner, self.ticket)
 
     def report(self) -> None:
         if self.granted is not None and not self.ticket.leaving:
@@ -45,7 +48,7 @@ class Queue:
     """New tickets only ever join the back, so an old list of children overstates what is ahead of
     ours. A grant read from it is safe, and it need only be fetched again when it grants nothing."""
 
-    __slots__ = ("backend", "exists", "nodes", "path", "spent", "view", "waiting", "watches")
+    __slots__ = ("backend", "blocked", "exists", "last", "nodes", "path", "spent", "view", "waiting", "watches")
 
     def __init__(self, backend: ZooKeeperBackend, path: str) -> None:
         self.backend = backend
@@ -54,6 +57,8 @@ class Queue:
         self.nodes: dict[str, Node] = {}  # by child name
         self.waiting: dict[Node, None] = {}  # not granted, with or without a child name
         self.view: dict[str, int] = {}  # child name to limit, in queue order
+        self.last = -1  # the highest sequence that the view accounts for
+        self.blocked = False  # the view has one of ours waiting
         self.watches: set[str] | None = None  # other clients' children
         self.spent: list[Node] | None = None  # waiting for a new sequence counter
 
@@ -61,21 +66,23 @@ class Queue:
         backend = self.backend
         if self.spent:
             return self.spent.append(node)
-        backend.list_soon(self)
+        listed = not self.blocked  # behind a waiter of our own there is no hurry
+        if listed:
+            backend.list_soon(self)
         refusals: list[Answer] = []
         if not self.exists:
             self.exists = True
             for path in lineage(self.path)[backend.depth :]:
                 channel.request(backend.session.create_container, path, refusals.append)
         node.in_doubt = True
-        created = partial(self._created, channel, node, monotonic(), refusals)
+        created = partial(self._created, channel, node, monotonic(), refusals, listed)
         channel.request(backend.session.create_ticket, f"{self.path}/{node.prefix}", created)
 
-    def _created(self, channel: Channel, node: Node, sent: float, parents: list[Answer], answer: Answer) -> None:
+    def _created(self, channel: Channel, node: Node, sent: float, parents: list[Answer], listed: bool, answer: Answer) -> None:
         node.in_doubt = False
         if isinstance(answer, bytes):
             path, offset = UString.parse(answer, 0)
-            return self._adopt(channel, node, path[len(self.path) + 1 :], Long.parse(answer, offset)[0], sent)
+            return self._adopt(channel, node, path[len(self.path) + 1 :], Long.parse(answer, offset)[0], sent, listed)
         if node.ticket.leaving:
             return self.backend.forget(node)
         denied = [code for code in parents if isinstance(code, int) and code not in (NO_NODE, NODE_EXISTS)]
@@ -86,16 +93,24 @@ class Queue:
             self.exists = self.backend.shared
             node.ticket.refused(refusal(channel.where, denied[-1] if denied else answer, self.path))
 
-    def _adopt(self, channel: Channel, node: Node, child: str, czxid: int, sent: float) -> None:
+    def _adopt(self, channel: Channel, node: Node, child: str, czxid: int, sent: float, listed: bool) -> None:
         node.child = child
         self.nodes[child] = node
         if node.ticket.leaving:
             return self.delete(channel, node)
-        if not 0 <= int(child[len(node.prefix) :]) < paths.LAST_SEQUENCE:
+        place = paths.place(child)
+        if place is None or place.sequence >= paths.LAST_SEQUENCE:
             return self._renew_counter(channel, node, sent)
         node.confirmed = sent
         node.ticket.fence = self.backend.session.fence_base + czxid
         self.backend.watch_soon(node)
+        if listed:
+            return
+        if self.blocked and place.sequence == self.last + 1:  # nobody has joined in between
+            self.last, self.view[child] = place.sequence, place.limit
+            self._evaluate(channel)
+        else:
+            self.backend.list_soon(self)
 
     def _renew_counter(self, channel: Channel, node: Node, sent: float) -> None:
         """A spent counter orders nothing. So nobody joins, the queue drains, and its path is made anew."""
@@ -146,7 +161,9 @@ class Queue:
         if children is None:
             return
         leaving = {child for child, node in self.nodes.items() if node.ticket.leaving}
-        self.view = {child: limit for _, child, limit in paths.places(children) if child not in leaving}
+        places = paths.places(children)
+        self.view = {child: limit for _, child, limit in places if child not in leaving}
+        self.last = places[-1].sequence if places else -1
         for child, node in list(self.nodes.items()):
             if child not in self.view and not node.ticket.leaving and not node.in_doubt:
                 node.ticket.gone(GONE)
@@ -177,10 +194,14 @@ class Queue:
                     node.report()
                 if first is None and not node.granted and not node.ticket.leaving:
                     first = node
-        if first is not None and watch and first.child in self.view:
+        self.blocked = first is not None
+        if not self.waiting:  # and the next to wait will list the children
+            self.waiting.clear()
+            self.view.clear()
+        elif first is not None and watch and first.child in self.view:
             for child in self._blockers(first.child):
                 self._watch(channel, child)
-        return first is not None
+        return self.blocked
 
     def _blockers(self, child: str) -> list[str]:
         """The tickets ahead of `child`, one of which must go before it can be granted."""
@@ -235,16 +256,16 @@ class Queue:
             for node in doubtful:
                 child = by_prefix.get(node.prefix[: paths.UNIQUE])
                 if child is None:
-                    self._created(channel, node, sent, [], NO_NODE)
+                    self._created(channel, node, sent, [], False, NO_NODE)
                 else:
                     channel.request(STAT, f"{self.path}/{child}", partial(found, node, child))
             self.refresh(channel)
 
         def found(node: Node, child: str, answer: Answer) -> None:
             if isinstance(answer, int):
-                return self._created(channel, node, sent, [], answer)
+                return self._created(channel, node, sent, [], False, answer)
             node.in_doubt = False
-            self._adopt(channel, node, child, Long.parse(answer, 0)[0], sent)
+            self._adopt(channel, node, child, Long.parse(answer, 0)[0], sent, False)
 
         sent = monotonic()
         doubtful = [node for node in nodes if node.in_doubt]
