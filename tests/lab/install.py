@@ -62,7 +62,9 @@ def program(name):
 
 
 def classpath(*jars):
-    return os.pathsep.join(str(JARS / f"{jar}.jar") for jar in ("zookeeper", "slf4j-nop", *jars))
+    return os.pathsep.join(
+        str(JARS / f"{jar}.jar") for jar in ("zookeeper", "slf4j-nop", "netty-codec", "netty-resolver", *jars)
+    )
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import socket
 import struct
 import threading
 from collections import Counter
+from functools import partial
 
 from .servers import HOST, free_port
 
@@ -27,12 +28,12 @@ class Relay:
         self._stranded = []
         self.url = self._readdress(site.url.encode()).decode()
         self._loop = asyncio.new_event_loop()
-        self._listeners = [
-            self._loop.run_until_complete(self._loop.create_server(lambda port=port: _Near(self, port), HOST, ours))
-            for port, ours in self._ports.items()
-        ]
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
+        starting = [
+            self._loop.create_server(partial(_Near, self, port), HOST, ours) for port, ours in self._ports.items()
+        ]
+        self._listeners = [asyncio.run_coroutine_threadsafe(each, self._loop).result() for each in starting]
 
     def go_dark(self):
         """Nothing passes either way, and nobody is told."""

@@ -144,3 +144,32 @@ def running(name, **options):
         url, servers, *more = SITES[name](stack, **options)
         sentinels = more[0] if more else []
         yield Site(name, url, [server.port for server in servers + sentinels], servers, sentinels)
+
+
+def primary_of(site):
+    _, port = site.sentinels[0].admin.sentinel_get_master_addr_by_name(SERVICE, return_responses=True)
+    return next(server for server in site.servers if server.port == port)
+
+
+def sentinel_failover(site):
+    wait_until(lambda: site.sentinels[0].admin.execute_command("SENTINEL", "FAILOVER", SERVICE), "a good replica")
+
+
+def move_slot(site, slot, target, pause=0.0):
+    """Reshard one slot as redis-cli does, but a key at a time, with a pause before each step."""
+    shards = target.admin.execute_command("CLUSTER", "SLOTS")
+    port = next(primary[1] for low, high, primary, *_ in shards if low <= slot <= high)
+    source = next(server for server in site.servers if server.port == port)
+    if source is target:
+        return
+    source_id, target_id = (each.admin.execute_command("CLUSTER", "MYID") for each in (source, target))
+    target.admin.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", source_id)
+    source.admin.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", target_id)
+    while True:
+        time.sleep(pause)
+        if not (keys := source.admin.execute_command("CLUSTER", "GETKEYSINSLOT", slot, 1)):
+            break
+        source.admin.migrate(HOST, target.port, keys, 0, 5000)
+    for server in dict.fromkeys([target, source, *site.servers]):
+        if server.admin.role()[0] == "master":
+            server.admin.execute_command("CLUSTER", "SETSLOT", slot, "NODE", target_id)

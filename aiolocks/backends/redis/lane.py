@@ -120,7 +120,9 @@ class Lane:
             vouches = vouches or verb != "w"
         if vouches and flags != "a":
             flags += node.guards(sent)
-        command = self.command(node, names, steps + backend.hints(batch) if backend.quorum else steps, flags, backend.owner)
+        command = self.command(
+            node, names, steps + backend.hints(batch) if backend.quorum else steps, flags, backend.owner
+        )
         self._calls += 1
         # On a cluster, the calls of many lanes share a write.
         send = wire.send if wire.pending and len(backend.lanes) > 1 else wire.send_now

@@ -94,12 +94,13 @@ class Node:
             facts.replicas = report.count(b"state=online")
             joined = int(info["sync_full"]) + int(info["sync_partial_ok"])
             facts.digest = f"{facts.replicas} {joined} {facts.policy}".encode()
-            if self._shortfall and self._shortfall[0] == (wire.where, facts.digest):
-                facts.replicas = min(facts.replicas, max(1, self._shortfall[1]))
         else:
             facts.blind = True
+            # Having written nothing, we are told of every replica; but by 7.0, only of those that keep up.
             facts.replicas = await wire.command("WAIT", 99, 30)
             self._counted = monotonic()
+        if self._shortfall and self._shortfall[0] == (wire.where, facts.digest):
+            facts.replicas = min(facts.replicas, max(1, self._shortfall[1]))
         return facts
 
     def lanes(self) -> list[Lane]:

@@ -215,7 +215,9 @@ class RedlockBackend(Backend):
         self._ballots: dict[Ticket, Ballot] = {}
         self._tickets: Counter[str] = Counter()  # by name
         self._held_back: dict[Ticket, int] = {}  # with the moment at which each came
-        self._epoch = max(time.time_ns() // 1000, 10**15) - int(monotonic() * 1e6)  # only until a server has told the time
+        self._epoch = max(time.time_ns() // 1000, 10**15) - int(
+            monotonic() * 1e6
+        )  # only until a server has told the time
 
     def saw(self, fence: int, exact: bool) -> None:
         """A fence was given just now: by a server's clock if `exact`, else perhaps a little behind it."""

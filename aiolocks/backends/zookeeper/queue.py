@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from .backend import ZooKeeperBackend
 
 
-
 class Node:
     """A ticket's node. It has no `child` name until the server has said what that is."""
 
@@ -78,7 +77,9 @@ class Queue:
         created = partial(self._created, channel, node, monotonic(), refusals, listed)
         channel.request(backend.session.create_ticket, f"{self.path}/{node.prefix}", created)
 
-    def _created(self, channel: Channel, node: Node, sent: float, parents: list[Answer], listed: bool, answer: Answer) -> None:
+    def _created(
+        self, channel: Channel, node: Node, sent: float, parents: list[Answer], listed: bool, answer: Answer
+    ) -> None:
         node.in_doubt = False
         if isinstance(answer, bytes):
             path, offset = UString.parse(answer, 0)

@@ -37,10 +37,16 @@ class Session:
     def __init__(self, backend: ZooKeeperBackend, ensemble: Ensemble, root: str) -> None:
         self.lease = backend.lease
         self.link: Link[Channel] = Link(self, ensemble.where, len(ensemble.hosts))
-        acl = [protocol.AUTHED_UNRESTRICTED, protocol.WORLD_READABLE] if ensemble.digest else [protocol.UNRESTRICTED_ACCESS]
+        acl = (
+            [protocol.AUTHED_UNRESTRICTED, protocol.WORLD_READABLE]
+            if ensemble.digest
+            else [protocol.UNRESTRICTED_ACCESS]
+        )
         create = protocol.CreateRequest
         flags = create.EPHEMERAL_FLAG | create.SEQUENTIAL_FLAG
-        self.create_ticket = Request(protocol.Create2Request, data=backend.settings.label.encode(), acl=acl, flags=flags)
+        self.create_ticket = Request(
+            protocol.Create2Request, data=backend.settings.label.encode(), acl=acl, flags=flags
+        )
         self.create_container = Request(create, CREATE_CONTAINER, data=b"", acl=acl, flags=create.CONTAINER_FLAG)
         self._create_lasting = Request(create, data=b"", acl=acl, flags=0)
         self.fence_base = 0

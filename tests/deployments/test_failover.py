@@ -1,0 +1,109 @@
+"""Sentinel and Cluster, with clients contending throughout."""
+
+import asyncio
+import contextlib
+
+import pytest
+import redis.asyncio
+from redis.crc import key_slot
+
+import aiolocks
+
+from ..helpers import Contention, enqueue, eventually, is_free, soon
+from ..lab.servers import HOST
+from ..lab.sites import SERVICE, move_slot, primary_of, sentinel_failover
+
+
+async def test_killing_the_primary_keeps_holders_and_locking_resumes_with_no_replica(own, open_client):
+    site = await own("sentinel", password="secret")
+    sentinel = redis.asyncio.Sentinel([(HOST, each.port) for each in site.sentinels], password="secret")
+    clients = [open_client(site.url), open_client(sentinel.master_for(SERVICE))]
+    hold = await clients[0].lock("kept").acquire()
+    async with Contention(clients) as contention:
+        site.servers[0].kill()
+        await contention.goes_on(25)
+        assert await clients[1].lock("kept").try_acquire() is None
+    assert await hold.release() and contention.losses == 0 and await is_free(clients[1], "kept")
+    with pytest.raises(aiolocks.BackendError, match="'nonesuch'"):
+        await open_client(site.url.replace(SERVICE, "nonesuch")).names()
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_a_failover_while_the_old_primary_takes_writes(own, open_client, replicas):
+    site = await own("sentinel", replicas=replicas)
+    old = site.servers[0]
+    # Each asks another sentinel first, and one asks only a sentinel that hears the news late.
+    late = f"redis+sentinel://{HOST}:{site.sentinels[2].port}/{SERVICE}"
+    async with Contention([open_client(url, lease=10) for url in (site.url, site.url, late)]) as contention:
+        await asyncio.to_thread(sentinel_failover, site)
+        await eventually(lambda: any(each.admin.role()[0] == "master" for each in site.servers[1:]), 10)
+        assert old.admin.set("still", "writable")
+        async with open_client(site.url).lock("y", timeout=10):
+            assert primary_of(site).admin.keys("*:y") and primary_of(site) is not old
+        await contention.goes_on()
+        assert old.admin.role()[0] == "master"
+        await asyncio.sleep(2)
+
+
+async def test_a_silent_sentinel_delays_little(own, open_client):
+    site = await own("sentinel")
+    site.sentinels[0].pause()
+    assert await soon(is_free(open_client(site.url)), 1)
+
+
+async def test_names_spread_over_the_shards_and_lock_all_spans_them(own, open_client):
+    site = await own("cluster")
+    theirs = redis.asyncio.RedisCluster(host=HOST, port=site.ports[0])
+    async with open_client(theirs).lock_all(map(str, range(300))):
+        assert all(len(server.admin.keys("*}:*")) > 50 for server in site.servers)
+        assert await open_client(site.url).lock("7").try_acquire() is None
+    assert sum(server.admin.dbsize() for server in site.servers) <= 64
+    for name in ("plain", "{tag}x", "a{}b", "}{"):
+        async with open_client(site.url, namespace="").lock(name):
+            assert await theirs.exists(name)
+    await theirs.aclose()
+    with pytest.raises(aiolocks.BackendError, match=r"redis\+cluster://"):
+        await open_client(site.servers[0].url).names()
+
+
+def slot_of(site, name):
+    [key] = [key for server in site.servers for key in server.admin.keys(f"*}}:{name}")]
+    return key_slot(key.encode())
+
+
+async def test_slots_move_under_holders_and_waiters(own, open_client):
+    site = await own("cluster")
+    clients = [open_client(site.url, lease=2), open_client(site.url)]
+    async with clients[0].lock("x"):
+        slot = slot_of(site, "x")
+    async with Contention(clients) as contention:
+        for target in [*site.servers, *site.servers]:
+            await asyncio.to_thread(move_slot, site, slot, target, 0.1)
+            await contention.goes_on(3)
+    assert contention.losses == 0
+
+    hold = await clients[0].lock("x").acquire()
+    waiter = await enqueue(clients[0], clients[1].lock("x"))
+    moving = asyncio.create_task(asyncio.to_thread(move_slot, site, slot, site.servers[0], 1.2))
+    while not moving.done():  # for longer than the holder's lease
+        assert [entry.fence for entry in (await clients[1].inspect("x")).holders] == [hold.fence]
+        await asyncio.sleep(0.1)
+    assert await hold.release() and await (await soon(waiter)).release()
+
+
+@pytest.mark.parametrize("how", ["kill", "failover"])
+async def test_a_shard_fails_over(own, open_client, how):
+    site = await own("cluster", replicas=1)
+    clients = [open_client(site.url), open_client(site.url)]
+    hold = await clients[0].lock_all(map(str, range(20))).acquire()
+    async with Contention(clients, names="abcdef") as contention:
+        if how == "kill":
+            site.servers[0].kill()
+        else:
+            site.servers[3].admin.execute_command("CLUSTER", "FAILOVER")
+        await eventually(lambda: site.servers[3].admin.role()[0] == "master", 20)
+        await contention.goes_on()
+        assert not any([await clients[1].lock(str(name)).try_acquire() for name in range(20)])
+    assert await hold.release() and contention.losses == 0
+    with contextlib.suppress(redis.ConnectionError):
+        assert site.servers[0].admin.role()[0] == "slave"

@@ -1,0 +1,157 @@
+import asyncio
+import contextlib
+import sqlite3
+import subprocess
+import sys
+
+import asyncpg
+import pytest
+
+import aiolocks
+from aiolocks.backends.sql.postgres import SCHEMA
+
+from ..helpers import Contention, Holder, enqueue, eventually, is_free, soon
+from ..lab.install import ROOT
+from ..lab.servers import Postgres
+
+
+@contextlib.asynccontextmanager
+async def direct(url):
+    connection = await asyncpg.connect(url)
+    try:
+        yield connection
+    finally:
+        await connection.close()
+
+
+@pytest.fixture
+async def database(site, namespace):
+    """The URL of a new, empty database."""
+    async with direct(site.url) as admin:
+        await admin.execute(f"CREATE DATABASE {namespace}")
+    return site.url.removesuffix("postgres") + namespace
+
+
+async def test_a_crash_keeps_holders_and_fences(own, open_client):
+    server = await own(Postgres("synchronous_commit=off", "wal_writer_delay=10s"))
+    clients = [open_client(server.url), open_client(server.url)]
+    async with Contention(clients) as contention:
+        assert await is_free(clients[0], "released")
+        hold = await clients[0].lock("kept").acquire()
+        server.kill()
+        await asyncio.to_thread(server.start)
+        assert await clients[1].lock("kept").try_acquire() is None
+        assert await is_free(clients[1], "released")
+    assert await hold.release() and contention.losses == 0
+
+
+@pytest.mark.on("postgres")
+async def test_many_start_at_once_and_no_rows_remain(database, open_client):
+    clients = [open_client(database) for _ in range(12)]
+    assert all(await asyncio.gather(*map(is_free, clients)))
+    async with direct(database) as admin:
+        assert await admin.fetchval("SELECT count(*) FROM aiolocks_tickets") == 0
+        async with clients[0].lock("x") as first:
+            busy = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND state <> 'idle'"
+            assert await admin.fetchval(f"{busy} AND backend_type = 'client backend'") == 1  # this very query
+        await admin.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+        async with clients[0].lock("x") as second:
+            assert second.fence > first.fence
+        await admin.execute("UPDATE aiolocks_format SET version = 2")
+    with pytest.raises(aiolocks.BackendError, match="format version 2"):
+        await open_client(database).names()
+
+
+@pytest.mark.on("postgres", "sqlite")
+async def test_a_dead_holders_row_goes_though_its_name_is_never_used_again(site, connect, process, namespace):
+    child = await process("hold", lease=1)
+    await child.stdout.readline()
+    child.kill()
+    await asyncio.sleep(1.1)
+    assert await is_free(await connect(), "another")
+    query = "SELECT count(*) FROM aiolocks_tickets WHERE namespace = $1"
+    if site.name == "sqlite":
+        with contextlib.closing(sqlite3.connect(site.url.removeprefix("sqlite:///"))) as file:
+            assert file.execute(query, {"1": namespace.encode()}).fetchone() == (0,)
+    else:
+        async with direct(site.url) as admin:
+            assert await admin.fetchval(query, namespace.encode()) == 0
+
+
+@pytest.mark.on("postgres")
+async def test_a_role_that_may_not_create_tables_follows_the_docs(database, open_client):
+    url = database.replace("postgres@", "guarded:s3cret@")
+    async with direct(database) as admin:
+        await admin.execute("CREATE ROLE guarded LOGIN PASSWORD 's3cret'")
+        await admin.execute("ALTER ROLE guarded SET default_transaction_isolation = 'serializable'")
+        with pytest.raises(aiolocks.BackendError, match="no permission to create the tables"):
+            await open_client(url).names()
+        page = (ROOT / "docs/deployments.md").read_text()
+        assert (
+            "(../aiolocks/backends/sql/schema.sql)" in page and "(../aiolocks/backends/sql/postgres_schema.sql)" in page
+        )
+        await admin.execute(SCHEMA + page.split("```sql")[1].split("```")[0].replace("my_app", "guarded"))
+    async with Contention([open_client(url), open_client(url)]):
+        assert await open_client(url).names() == ["x"]
+    for wrong, cause in [(url.replace("s3cret", "hunter2"), "password"), (f"{url}x", "does not exist")]:
+        with pytest.raises(aiolocks.BackendError, match=cause) as caught:
+            await soon(open_client(wrong).names())
+        assert type(caught.value) is aiolocks.BackendError and "hunter2" not in str(caught.value)
+
+
+def test_without_asyncpg_the_error_says_what_to_install():
+    code = "import sys, aiolocks; sys.modules['asyncpg'] = None; aiolocks.connect('postgresql://localhost')"
+    assert "aiolocks[postgres]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+@pytest.fixture
+def file(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "locks.db", isolation_level=None)) as connection:
+        yield connection
+
+
+@pytest.fixture
+def url(tmp_path):
+    return f"sqlite:///{tmp_path}/locks.db"
+
+
+async def test_a_busy_file_blocks_neither_the_loop_nor_the_caller(url, file, open_client):
+    assert all(await asyncio.gather(*(is_free(open_client(url)) for _ in range(8))))
+    file.execute("BEGIN IMMEDIATE")
+    taking = asyncio.create_task(is_free(open_client(url)))
+    await asyncio.sleep(1)
+    assert not taking.done()
+    file.execute("COMMIT")
+    assert await taking
+    file.execute("UPDATE aiolocks_format SET version = 2")
+    with pytest.raises(aiolocks.BackendError, match="format version 2"):
+        await open_client(url).names()
+
+
+async def test_tickets_from_before_a_reboot_are_void(url, file, open_client):
+    assert await is_free(open_client(url))
+    later = file.execute("UPDATE aiolocks_clock SET latest = latest + 1e9 RETURNING latest").fetchall()[0][0]
+    file.execute("INSERT INTO aiolocks_tickets VALUES (?, ?, 'old:1', 1, 1, true, 1, ?, '')", (b"n", b"x", later))
+    assert await is_free(open_client(url, namespace="n"))
+
+
+async def test_deleting_the_file_is_a_loss(url, tmp_path, open_client):
+    holder = await Holder.of(open_client(url, lease=1).lock("x"))
+    for each in tmp_path.glob("locks.db*"):
+        each.unlink()
+    await soon(holder.task)
+    assert holder.hold.lost
+
+
+async def test_a_relative_path_is_fixed_at_connect_and_a_bad_one_is_named(tmp_path, open_client, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    client = open_client("sqlite:///my locks.db")
+    monkeypatch.chdir("/")
+    async with client.lock("x"):
+        waiter = await enqueue(client, open_client(f"sqlite:///{tmp_path}/my%20locks.db").lock("x"))
+    await eventually(waiter.done)
+    await waiter.result().release()
+    (tmp_path / "text").write_text("not a database" * 100)
+    for name, cause in [("missing/locks.db", "unable to open"), ("text", "not a database")]:
+        with pytest.raises(aiolocks.BackendError, match=f"{name}.*{cause}"):
+            await open_client(f"sqlite:///{tmp_path}/{name}").names()

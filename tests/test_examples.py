@@ -1,0 +1,140 @@
+"""The examples, and the code in the docs, run as a reader would run them."""
+
+import asyncio
+import contextlib
+import os
+import random
+import re
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from .helpers import eventually, queued, soon
+from .lab.install import ROOT
+from .lab.servers import HOST, free_port
+
+pytestmark = [pytest.mark.heavy, pytest.mark.on("redis")]
+
+
+@pytest.fixture
+async def python(site):
+    started = []
+
+    async def python(*arguments, **environment):
+        environment = {**os.environ, "AIOLOCKS_URL": site.url, "NO_PROXY": HOST, "no_proxy": HOST, **environment}
+        command = [sys.executable, *map(str, arguments)]
+        started.append(
+            await asyncio.create_subprocess_exec(*command, cwd=ROOT, env=environment, stdout=subprocess.PIPE)
+        )
+        return started[-1]
+
+    yield python
+    for child in started:
+        with contextlib.suppress(ProcessLookupError):
+            child.terminate()
+        await child.communicate()
+
+
+@pytest.mark.on("sqlite", "redis", "zookeeper")
+async def test_demo(python, site):
+    demo = await python("examples/demo.py", *[site.url] * (site.name != "sqlite"))
+    output = (await demo.communicate())[0].decode()
+    assert demo.returncode == 0 and int(re.search(r"(\d+) survived with no lock and 16 with it", output)[1]) < 16
+
+
+async def test_the_shop_never_oversells(python, connect, tmp_path):
+    (tmp_path / "hat").write_text("40")
+    port, rng = free_port(), random.Random(1)
+    server = [
+        "-m",
+        "uvicorn",
+        "examples.shop:app",
+        "--host",
+        HOST,
+        "--port",
+        port,
+        "--workers",
+        3,
+        "--log-level",
+        "error",
+    ]
+    await python(*server, SHOP_FOLDER=str(tmp_path))
+    async with httpx.AsyncClient(base_url=f"http://{HOST}:{port}", trust_env=False, timeout=20) as http:
+
+        async def buy(patience=20, item="hat"):
+            with contextlib.suppress(TimeoutError, httpx.ConnectError):
+                async with asyncio.timeout(patience):
+                    return (await http.post(f"/buy/{item}")).status_code
+
+        await eventually(lambda: buy(item="nothing"), 30)
+        async with (await connect(namespace="aiolocks")).lock("stock:hat"):
+            assert await buy() == 409
+        statuses = await asyncio.gather(*(buy(rng.uniform(0, 0.5) if each % 2 else 20) for each in range(90)))
+        while await buy() == 200:
+            pass
+    assert {None, 200} <= set(statuses) <= {None, 200, 409, 410}
+    assert (tmp_path / "hat.sold").read_text().split() == [str(left) for left in range(40, 0, -1)]
+
+
+async def test_crawlers_share_one_limit(python):
+    inside, fullest, full = 0, 0, asyncio.Event()
+
+    async def serve(reader, writer):
+        nonlocal inside, fullest
+        await reader.readuntil(b"\r\n\r\n")
+        inside += 1
+        fullest = max(fullest, inside)
+        await full.wait()
+        await asyncio.sleep(0.01)
+        inside -= 1
+        writer.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(serve, HOST, port := free_port()):
+        crawlers = [await python("examples/crawler.py", *[f"http://{HOST}:{port}/"] * 10) for _ in range(2)]
+        await eventually(lambda: inside == 3, 20)
+        await asyncio.sleep(0.5)
+        full.set()
+        assert [(await each.communicate())[0].count(b"200 ") for each in crawlers] == [10, 10]
+    assert fullest == 3
+
+
+async def test_the_singleton_job_moves_on(python, connect):
+    first = await python("examples/singleton.py")
+    term = int((await first.stdout.readline()).split()[-1])
+    second = await python("examples/singleton.py")
+    await queued(await connect(namespace="aiolocks"), 1, "singleton", 20)
+    first.kill()
+    assert int((await soon(second.stdout.readline(), 3)).split()[-1]) > term
+
+
+async def test_a_paused_holders_write_is_refused(python):
+    lines = (await (await python("examples/fenced_write.py")).communicate())[0].decode().splitlines()
+    assert lines[:2] == ["the successor's write was stored", "the sleeper's write was refused"]
+    assert "not renewed" in lines[2]
+
+
+BLOCKS = [
+    pytest.param(block, id=f"{page.name}-{number}")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
+]
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_code_in_the_docs(block, site, tmp_path):
+    """A block that imports nothing continues from a client `locks`, inside a coroutine."""
+    if "import " not in block:
+        body = "".join(f"    {line}\n" for line in block.splitlines())
+        block = f"import asyncio, aiolocks\nlocks = aiolocks.connect('redis://localhost')\nasync def main():\n{body}asyncio.run(main())"
+    code = block.replace("redis://localhost", site.url)
+    run = subprocess.run(
+        [sys.executable, "-W", "error::ResourceWarning", "-c", code],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=20,
+    )
+    assert run.returncode == 0, run.stderr
