@@ -146,6 +146,8 @@ class Block:
         for claim in hold._claims:
             claim.blocks.append(self)
             claim.session.owned.setdefault((task, claim.name), []).append(claim)
+            if claim.state != HELD and claim.cancel_on_loss:  # lost on its way here
+                self.interrupt()
 
     def interrupt(self) -> None:
         if not self.interrupted:

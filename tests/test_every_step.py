@@ -115,13 +115,15 @@ def test_cancelling_at_every_turn(site, namespace, run):
         async with aiolocks.connect(site.url, namespace=namespace) as other:
             client = aiolocks.connect(site.url, namespace=namespace)
             for scenario, way in itertools.product(SCENARIOS, ["once", "repeated", "scope"]):
-                for turn in itertools.count():
+                for turn in range(300):
                     assert await is_free(await client.__aenter__())
                     in_time = await cancel_at(turn, way, scenario, client, other)
                     await emptied(other)
                     if not in_time:
                         assert turn > 1
                         break
+                else:
+                    pytest.fail(f"{scenario.__name__} never ended")
             await client.aclose()
 
     run(sweep())

@@ -176,7 +176,7 @@ class Link(Generic[C]):
         try:
             async with asyncio.timeout(DIAL_LIMIT):
                 connection = await self._owner.dial(number)
-        except (BackendError, OSError) as cause:
+        except Exception as cause:  # any kind of thing may answer at a wrong address
             if me in self._attempts:
                 self._attempts.remove(me)
                 self._attempt_failed(cause)
@@ -199,12 +199,11 @@ class Link(Generic[C]):
         for waiter in self._waiters:
             resolve(waiter, None)
 
-    def _attempt_failed(self, cause: BackendError | OSError) -> None:
+    def _attempt_failed(self, cause: Exception) -> None:
         if isinstance(cause, BackendError):
             self.error = cause
         else:
-            detail = os.strerror(cause.errno) if type(cause) is ConnectionRefusedError and cause.errno else cause
-            self.error = BackendUnavailable(f"cannot reach {self.where}: {str(detail) or 'no answer'}")
+            self.error = BackendUnavailable(f"cannot reach {self.where}: {_describe(cause)}")
             self.error.__cause__ = cause
             self._refusals += not isinstance(cause, TimeoutError | ConnectionResetError)
         if not isinstance(self.error, BackendUnavailable) or (not self.contacted and self._refusals >= self._hosts):
@@ -229,3 +228,11 @@ class Link(Generic[C]):
         self._owner.link_down()
         if self._owner.needs_link():
             self.want()
+
+
+def _describe(cause: Exception) -> str:
+    if not isinstance(cause, OSError):
+        return f"its reply makes no sense ({type(cause).__name__}); is it the right kind of server?"
+    if isinstance(cause, ConnectionError) and cause.errno:
+        return os.strerror(cause.errno)
+    return str(cause) or ("no answer" if isinstance(cause, TimeoutError) else "it closed the connection")

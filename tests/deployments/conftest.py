@@ -5,6 +5,7 @@ import contextlib
 
 import pytest
 import trustme
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
 
 from ..lab import sites
 
@@ -26,5 +27,8 @@ def certificates(tmp_path):
     """The paths of an authority's certificate, and of a key with its certificate for 127.0.0.1."""
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "own.pem")
+    issued = authority.issue_cert("127.0.0.1")
+    key = load_pem_private_key(issued.private_key_pem.bytes(), None)
+    for_java = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    (tmp_path / "own.pem").write_bytes(for_java + issued.cert_chain_pems[0].bytes())
     return tmp_path / "ca.pem", tmp_path / "own.pem"

@@ -142,7 +142,8 @@ async def test_a_grant_waits_for_the_replica(own, open_client, user, binary):
 
 async def test_a_replica_that_joins_later_is_waited_for(own, open_client):
     primary = await own(Redis())
-    assert await is_free(client := open_client(primary.url))
+    client = open_client(primary.url)
+    assert await is_free(client)
     replica = await own(Redis(f"replicaof {HOST} {primary.port}"))
     await eventually(primary.replicas, 10)
     replica.pause()

@@ -76,7 +76,7 @@ class SentinelNode(Node):
                 wire.abort()
         except BackendError as error:
             return type(error)(f"{error} (asked for service {self._service!r})")
-        except OSError as error:
+        except Exception as error:
             return error
 
 

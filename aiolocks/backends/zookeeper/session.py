@@ -88,10 +88,10 @@ class Session:
                 raise refusal(channel.where, NO_AUTH if made in (NO_NODE, NODE_EXISTS) else int(made), self._root)
         if isinstance(answer, int):
             raise refusal(channel.where, answer, self._root)
-        if self._backend.settings.namespace and not self.link.contacted:
-            # The server accepts any digest; a wrong password shows only on a write.
-            if await channel.ask((DELETE, f"{self._root}/%")) == [NO_AUTH]:
-                raise refusal(channel.where, NO_AUTH, self._root)
+        # The server accepts any digest; a wrong password shows only on a write.
+        first = self._backend.settings.namespace and not self.link.contacted
+        if first and await channel.ask((DELETE, f"{self._root}/%")) == [NO_AUTH]:
+            raise refusal(channel.where, NO_AUTH, self._root)
         return int(WATCH.decode(answer).stat.created)
 
     def needs_link(self) -> bool:
