@@ -214,7 +214,7 @@ class Client:
     def __del__(self) -> None:
         for loop, session in list(getattr(self, "_sessions", {}).items()):
             with suppress(RuntimeError):  # that loop has closed
-                loop.call_soon_threadsafe(session.close_if_idle)
+                loop.call_soon_threadsafe(session.orphan)
 
     def _name(self, name: str, kind: Kind = "mutex") -> str:
         if not (type(name) is str and 0 < len(name) <= MAX_NAME_BYTES and name.isascii()):

@@ -61,7 +61,9 @@ class Hold:
             return
         session = self._claims[0].session
         if session.loop is not asyncio.get_running_loop():
-            return await session.run(self.wait_lost)
+            while not self.lost and all(claim.state == HELD for claim in self._claims):
+                await asyncio.sleep(0.01)  # its own loop may not be running
+            return
         watcher = session.loop.create_future()
         for claim in self._claims:
             claim.watchers = claim.watchers or set()
@@ -82,7 +84,8 @@ class Hold:
             if session.loop.is_closed():
                 session.disown("its event loop was closed")
                 return False
-            return await session.run(self.release)
+            await session.run(self.release)
+            return not self.lost
         for claim in claims:
             claim.leave()
         # While an exception propagates, an await could replace it with a cancellation.
@@ -186,15 +189,18 @@ async def end_block(blocks: Blocks, name: str, error: BaseException | None) -> N
         task = current_task()
     except RuntimeError:  # a coroutine is being finalized with no loop running
         task = None
-    owner = task
+    owner, ambiguous = task, None
     if task not in blocks:
-        stacks = list(blocks.values())
-        if len(stacks) != 1 or len(stacks[0]) != 1:
-            raise RuntimeError(
-                f"a block on {name!r} ended in a task that entered none, and"
-                f" {sum(map(len, stacks))} are open on this object; give each its own"
+        others = [block for stack in blocks.values() for block in stack]
+        if len(others) != 1:
+            ambiguous = RuntimeError(
+                f"a block on {name!r} ended in a task that entered none, and {len(others)} are open on"
+                " this object; give each its own"
             )
-        owner = stacks[0][0].task
+            # Blocks on the very same tickets are interchangeable, so one can end and strand nothing.
+            if len({block.hold._claims for block in others}) != 1:
+                raise ambiguous
+        owner = others[0].task
     stack = blocks[owner]
     block = stack.pop()
     if not stack:
@@ -215,8 +221,11 @@ async def end_block(blocks: Blocks, name: str, error: BaseException | None) -> N
     elif session.loop.is_closed():
         session.disown("its event loop was closed")
     else:
+        block.hold._loss()  # reads the clock, which that loop may not have done
         session.loop.call_soon_threadsafe(block.close)
 
+    if ambiguous is not None:
+        raise ambiguous
     if error is None:
         for claim in claims:
             if claim.reason is not None:

@@ -112,4 +112,6 @@ class Line:
             del self.session.lines[self.name]
             if self.recheck is not None:
                 self._cancel_recheck()
+            if self.session.orphaned:
+                self.session.loop.call_soon(self.session.close_if_idle)
         return placed

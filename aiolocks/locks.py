@@ -139,8 +139,8 @@ class Lock:
         for name in self._names:
             for claim in session.owned.get((task, name), ()):
                 if claim.state != ENDED or claim.reason is not None:
-                    # A semaphore takes another permit, unless the task's own block shuts everyone out.
-                    if self._kind != "semaphore" or claim.kind in ("mutex", "write"):
+                    # A semaphore takes another permit, unless the task's own block of another kind leaves no room.
+                    if self._kind != "semaphore" or (claim.kind != "semaphore" and 1 in (claim.limit, self._limit)):
                         found.append(claim)
                     break
         return found

@@ -46,6 +46,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    """For rare waits on what another thread, or a closing loop, may bring about."""
+    deadline = monotonic() + seconds
+    while not condition() and monotonic() < deadline:
+        await asyncio.sleep(0.001)
+
+
 class Session:
     def __init__(self, target: Target, settings: Settings, home: dict[Any, Session]) -> None:
         self.loop = asyncio.get_running_loop()
@@ -57,7 +64,7 @@ class Session:
         self.last_number = 0
         self.renewal = Renewal(self)
         self.closing = False
-        self.disowned = False
+        self.disowned = self.orphaned = False
         self.telemetry: Telemetry | None = None
         self._where = target.where
         self._home = home
@@ -76,7 +83,7 @@ class Session:
 
     def find_telemetry(self) -> None:
         if self.telemetry is None and "opentelemetry" in sys.modules:
-            with suppress(ImportError):
+            with suppress(Exception):  # too old an OpenTelemetry must not stop the locks
                 from .telemetry import Telemetry
 
                 self.telemetry = Telemetry.if_configured(self._where.partition(":")[0])
@@ -84,10 +91,10 @@ class Session:
     def unavailable(self, name: str) -> BackendError:
         return self.backend.trouble(name) or BackendUnavailable(f"no answer from {self._where}")
 
-    async def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Await `work` on this session's loop, from another. No cancellation stops it."""
-        done = asyncio.run_coroutine_threadsafe(work(), self.loop)
-        return await asyncio.shield(asyncio.wrap_future(done))
+    async def run(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        """Run `work` on this session's loop, from another, which waits as for a release. Nothing cancels it."""
+        running = asyncio.run_coroutine_threadsafe(work(), self.loop)
+        await _until(running.done, RELEASE_WAIT)
 
     # Releases
 
@@ -194,25 +201,25 @@ class Session:
 
     async def closed(self) -> None:
         """Wait for `close` to finish, from any loop."""
-        deadline = monotonic() + CLOSE_LIMIT
-        while self in _all and monotonic() < deadline:
-            await asyncio.sleep(0.001)
+        await _until(lambda: self not in _all, CLOSE_LIMIT)
 
     def close_if_idle(self) -> None:
-        if not self.lines:
+        if not self.lines and all(question.done() or question.cancelling() for question in self._questions):
             self.close()
+
+    def orphan(self) -> None:
+        """Its client has been collected, so it closes with its last ticket."""
+        self.orphaned = True
+        self.close_if_idle()
 
     def _claims(self) -> list[Claim]:
         return [claim for line in self.lines.values() for claim in (*line.overflow, *line.placed)]
 
     async def _close(self) -> None:
-        notice_ends = monotonic() + CLOSE_NOTICE
-        while self.owned and monotonic() < notice_ends:
-            await asyncio.sleep(0.005)
+        await _until(lambda: not self.owned, CLOSE_NOTICE)
         for claim in self._claims():
             claim.leave()
-        while self.leaving and monotonic() < notice_ends + 1:
-            await asyncio.sleep(0.002)
+        await _until(lambda: not self.leaving, 1)
         await self.renewal.stop()
         await self.backend.close()
         for claim in list(self.leaving):
@@ -224,6 +231,9 @@ class Session:
             yield
         finally:
             if self in _all:
+                await asyncio.sleep(0)  # the application's generators are closing too, and may need a lock
+                lines = self.lines.values()
+                await _until(lambda: not self.owned and not any(line.waiting for line in lines), CLOSE_NOTICE)
                 self.close()
                 await self.closed()
 

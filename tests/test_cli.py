@@ -95,13 +95,15 @@ async def test_errors_are_one_line(cli, site, words, url, status, cause):
 FAMILY = "trap 'echo term' TERM; (trap '' TERM; setsid sleep 60 & echo $!); echo $$; while :; do sleep 0.05; done"
 
 
-async def test_on_loss_the_whole_family_is_dead_before_a_rival_enters(start, relay, connect):
+@pytest.mark.parametrize("stopped", [False, True])
+async def test_on_loss_the_whole_family_is_dead_before_a_rival_enters(start, relay, connect, stopped):
     child = await start("run", "--lease", "3", "x", "--", "sh", "-c", FAMILY, url=relay.url)
     family = [int(await child.stdout.readline()) for _ in range(2)]
     assert all(map(alive, family))
-    relay.go_dark()
+    child.send_signal(signal.SIGSTOP) if stopped else relay.go_dark()
     async with (await connect()).lock("x", timeout=5):
         assert not any(map(alive, family))
+    child.send_signal(signal.SIGCONT) if stopped else relay.restore()
     output, errors = await child.communicate()
     assert (child.returncode, output) == (76, b"term\n") and b"not renewed" in errors
 
@@ -115,14 +117,14 @@ async def test_nothing_outlives_a_killed_aiolocks(start):
 
 async def test_signals_are_forwarded_or_end_the_wait(start, connect):
     client = await connect()
-    holder = await start("run", "x", "--", "sh", "-c", "trap 'exit 7' TERM; echo; while :; do sleep 0.05; done")
-    await holder.stdout.readline()
+    holder = await start("run", "x", "--", "sh", "-c", "trap 'exit 7' TERM; sleep 60 & echo $!; wait")
+    job = int(await holder.stdout.readline())
     waiter = await start("run", "x", "--", "true")
     await queued(client, 1, seconds=START)
     waiter.terminate()
     assert await waiter.wait() == 128 + signal.SIGTERM
     holder.terminate()
-    assert await holder.wait() == 7 and await is_free(client)
+    assert await holder.wait() == 7 and not alive(job) and await is_free(client)
 
 
 COUNT_INTERRUPTS = """

@@ -128,7 +128,8 @@ def test_code_in_the_docs(block, site, tmp_path):
     """A block that imports nothing continues from a client `locks`, inside a coroutine."""
     if "import " not in block:
         body = "".join(f"    {line}\n" for line in block.splitlines())
-        block = f"import asyncio, aiolocks\nlocks = aiolocks.connect('redis://localhost')\nasync def main():\n{body}asyncio.run(main())"
+        start = "import asyncio, aiolocks\nlocks = aiolocks.connect('redis://localhost')\n"
+        block = f"{start}async def main():\n{body}asyncio.run(main())"
     code = block.replace("redis://localhost", site.url)
     run = subprocess.run(
         [sys.executable, "-W", "error::ResourceWarning", "-c", code],

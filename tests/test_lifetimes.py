@@ -104,7 +104,10 @@ def test_another_threads_loop_may_release_and_close(client):
 @pytest.mark.on("redis", "zookeeper", "postgres")
 async def test_a_forgotten_client_drops_its_connection(relay, namespace):
     assert await is_free(aiolocks.connect(relay.url, namespace=namespace))
+    hold = await aiolocks.connect(relay.url, namespace=namespace).lock("x").acquire()
     gc.collect()
+    await asyncio.sleep(0.05)
+    assert await hold.release()
     deadline = time.monotonic() + 3
     while relay._pipes and time.monotonic() < deadline:
         await asyncio.sleep(0.01)
@@ -158,3 +161,48 @@ def test_a_loop_closed_by_hand_is_forgotten(client):
         renewal._log_destroy_pending = False
     assert not asyncio.run(hold.release()) and hold.lost
     assert not client.lock("x").held()
+
+
+@pytest.mark.on("memory")
+def test_a_hold_on_a_stopped_loop_neither_hangs_nor_succeeds(client):
+    lock = client.lock("x", max_hold=0.1)
+    with asyncio.Runner() as first:
+        hold = first.run(lock.__aenter__())
+        asyncio.run(asyncio.wait_for(hold.wait_lost(), 3))
+        with pytest.raises(aiolocks.LockLost):
+            asyncio.run(lock.__aexit__(None, None, None))
+        assert not asyncio.run(asyncio.wait_for(hold.release(), 3))
+
+
+@pytest.mark.on("redis")
+def test_shutdown_habits(client):
+    async def cleans_up():
+        try:
+            yield
+        finally:
+            async with client.lock("x"):
+                cleaned.append(True)
+
+    async def main():
+        async with client.lock("y"):
+            while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+        for generator in generators:
+            await anext(generator)
+
+    generators, cleaned = [cleans_up() for _ in range(6)], []
+    asyncio.run(main())
+    assert len(cleaned) == 6
+
+
+@pytest.mark.on("redis")
+async def test_a_loop_blocked_at_first_use_does_not_blame_the_server(site, open_client):
+    client = open_client(site.url)
+    quitter, taking = asyncio.create_task(client.__aenter__()), asyncio.create_task(client.names())
+    await asyncio.sleep(0)
+    quitter.cancel()
+    await asyncio.sleep(0)
+    time.sleep(4.1)
+    assert await taking == []

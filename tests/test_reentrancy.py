@@ -136,3 +136,27 @@ async def test_a_child_task_queues_and_one_warning_names_both(connect, caplog):
     await soon(asyncio.gather(*tasks))
     [warning] = caplog.messages
     assert "'child'" in warning and "'parent'" in warning and "'x'" in warning
+
+
+@pytest.mark.on("memory")
+async def test_an_abandoned_generators_block_strands_nothing(connect):
+    lock = (await connect()).lock("x")
+
+    async def rows():
+        async with lock:
+            yield
+
+    await anext(generator := rows())
+    async with lock as hold:
+        with pytest.raises(RuntimeError, match="2 are open"):
+            await asyncio.ensure_future(generator.aclose())
+        hold.check()
+    assert not await lock.is_locked()
+
+
+@pytest.mark.on("memory")
+async def test_a_lone_permit_inside_a_read_is_a_deadlock(connect):
+    client = await connect()
+    with pytest.raises(aiolocks.Deadlock):
+        async with client.rwlock("x").read, client.semaphore("x", 1):
+            pass

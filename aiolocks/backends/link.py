@@ -141,7 +141,7 @@ class Link(Generic[C]):
     def _schedule(self, delay: float) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = self._loop.call_later(delay, self._attempt)
+        self._timer = self._loop.call_later(delay, self._attempt, monotonic() + delay)
 
     def _stop_dialling(self) -> list[asyncio.Task[None]]:
         if self._timer is not None:
@@ -151,7 +151,8 @@ class Link(Generic[C]):
             attempt.cancel()
         return attempts
 
-    def _attempt(self) -> None:
+    def _attempt(self, due: float) -> None:
+        self._began += monotonic() - due  # time in which the loop was blocked is not the server's
         if self._closed or (self._tries and not self._waiters and not self._owner.needs_link()):
             self._stop_dialling()
             return

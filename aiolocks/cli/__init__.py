@@ -11,9 +11,10 @@ from typing import NoReturn
 from ..client import connect
 from ..errors import BackendError, BackendUnavailable, LockError, LockLost, LockTimeout
 from . import look, run
+from .keeper import LOST
 from .text import say
 
-USAGE, NO_SERVER, BUSY, LOST, REFUSED = 64, 69, 75, 76, 77  # as in sysexits.h
+USAGE, NO_SERVER, BUSY, REFUSED = 64, 69, 75, 77  # as in sysexits.h
 _STATUS = [
     (ValueError, USAGE),
     (LockTimeout, BUSY),

@@ -1,12 +1,15 @@
 """Runs a command for `aiolocks run`, and outlives it long enough to stop all that the command started.
 
-Usage: keeper.py FD GRACE COMMAND... Each byte read from FD is a signal to forward, or 0 for a lost
-lock. Its end means that aiolocks was killed. All stay in one process group, so the terminal is theirs.
+Usage: keeper.py FD GRACE COMMAND... Each order read from FD is a number: the negative of a signal to
+forward, or else the moment until which the command may run. Its end means that aiolocks was killed.
+All stay in one process group, so the terminal is theirs.
 """
 
 import ctypes
 import os
+import select
 import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -14,7 +17,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+ORDER = struct.Struct("d")
+LOST = 76
+ENDING = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+FORWARDED = (*ENDING, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -47,6 +53,15 @@ def signal_descendants(number: int) -> bool:
     return reached
 
 
+def stop_descendants(grace: float) -> None:
+    deadline = time.monotonic() + grace
+    if grace and signal_descendants(signal.SIGTERM):
+        while time.monotonic() < deadline and signal_descendants(0):
+            time.sleep(0.01)
+    while signal_descendants(signal.SIGKILL):
+        time.sleep(0.005)
+
+
 def main(orders: int, grace: float, command: list[str]) -> None:
     heard: dict[int, float] = {}
     for each in FORWARDED:
@@ -59,28 +74,38 @@ def main(orders: int, grace: float, command: list[str]) -> None:
     except OSError as error:
         print(f"aiolocks: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
-    ending = threading.Lock()
+    ending, asked_to_end = threading.Lock(), threading.Event()
 
     def reap() -> None:
         with suppress(ChildProcessError):
             while True:
                 pid, status = os.wait()
-                if pid == child.pid and ending.acquire(blocking=False):
-                    code = os.waitstatus_to_exitcode(status)
-                    os._exit(code if code >= 0 else 128 - code)
+                if pid == child.pid:
+                    threading.Thread(target=finish, args=[os.waitstatus_to_exitcode(status)]).start()
+
+    def finish(code: int) -> None:
+        with ending:
+            if asked_to_end.is_set() or heard.keys() & ENDING:  # a shell goes without waiting for its jobs
+                stop_descendants(grace)
+            os._exit(code if code >= 0 else 128 - code)
 
     threading.Thread(target=reap, daemon=True).start()
-    while (order := os.read(orders, 1)) and order[0]:
-        # One that came here too went to the whole group, as Ctrl-C does, and the command has it.
-        if time.monotonic() - heard.pop(order[0], -1) > 0.5:
-            os.kill(child.pid, order[0])
-    ending.acquire()
-    deadline = time.monotonic() + grace
-    if order and signal_descendants(signal.SIGTERM):
-        while time.monotonic() < deadline and signal_descendants(0):
-            time.sleep(0.01)
-    while signal_descendants(signal.SIGKILL):
-        time.sleep(0.005)
+    deadline, order = None, b""
+    while select.select([orders], [], [], deadline and max(0, deadline - time.monotonic()))[0]:
+        if not (order := os.read(orders, ORDER.size)):
+            break
+        [value] = ORDER.unpack(order)
+        if value > 0:
+            deadline = value
+        elif time.monotonic() - heard.get(number := int(-value), -1) > 0.5:
+            # One that came here too went to the whole group, as Ctrl-C does, and the command has it.
+            if number in ENDING:
+                asked_to_end.set()
+            with suppress(ProcessLookupError):
+                os.kill(child.pid, number)
+    with ending:
+        stop_descendants(grace if order else 0)
+        os._exit(LOST)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from argparse import Namespace
 from contextlib import suppress
+from time import monotonic
 
 from ..client import Client
 from ..errors import LockError
@@ -28,14 +29,14 @@ class _Signals:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, which the command inherits
                 asyncio.get_running_loop().add_signal_handler(number, self._handle, number)
 
-    def send(self, order: int) -> None:
+    def send(self, order: float) -> None:
         if self.orders is not None:
-            with suppress(BrokenPipeError):  # the command has just ended
-                os.write(self.orders, bytes([order]))
+            with suppress(BrokenPipeError, BlockingIOError):  # the command has ended, or is stopped
+                os.write(self.orders, keeping.ORDER.pack(order))
 
     def _handle(self, number: int) -> None:
         if self.orders is not None:
-            self.send(number)
+            self.send(-number)
         elif self._task is not None:
             self.received = number
             self._task.cancel()
@@ -78,6 +79,7 @@ async def _acquire(client: Client, lock: Lock) -> Hold:
 async def _supervise(hold: Hold, command: list[str], lease: float, signals: _Signals) -> int:
     theirs, ours = os.pipe()
     os.set_inheritable(theirs, True)
+    os.set_blocking(ours, False)
     grace = lease / 12  # half of what a lost hold has before anyone else may enter
     # Started with no await, so that a signal finds either no command or a way to it.
     keeper = subprocess.Popen(
@@ -87,8 +89,17 @@ async def _supervise(hold: Hold, command: list[str], lease: float, signals: _Sig
     )
     signals.orders = ours
     os.close(theirs)
-    loss = asyncio.create_task(hold.wait_lost())
-    loss.add_done_callback(lambda _: signals.send(0))
+
+    async def vouch() -> None:
+        """The keeper goes by the clock, so the command is stopped in time even if this process is."""
+        while not hold.lost:
+            signals.send(hold._claims[0].valid_until + lease / 40)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(lease / 50):
+                    await hold.wait_lost()
+        signals.send(monotonic())
+
+    vouching = asyncio.create_task(vouch())
     status = await asyncio.to_thread(keeper.wait)
-    loss.cancel()
+    vouching.cancel()
     return status if status >= 0 else 128 - status

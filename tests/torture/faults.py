@@ -106,7 +106,7 @@ def fail_over(rng, site):
 
 def move_slots(rng, site):
     primaries = [server for server in site.servers if server.admin.role()[0] == "master"]
-    keys = [key for server in primaries for key in server.admin.keys()]
+    keys = [key for server in primaries for key in server.admin.scan_iter()]
     for key in rng.sample(keys, min(3, len(keys))):
         sites.move_slot(site, key_slot(key.encode()), rng.choice(primaries), 0.02)
 

@@ -77,7 +77,7 @@ class Run:
 
 
 def torture(name, seed, count, bug=None, only=None, rest=0.2):
-    """Inject at least `count` faults; `only` names the faults to use. Clients work undisturbed for `rest` between rounds."""
+    """Inject at least `count` faults, of those named in `only` if given, resting between rounds."""
     rng, injected, calms = random.Random(f"{name} {seed}"), [], []
 
     def inject(fault, victim, fault_seed):
