@@ -83,7 +83,8 @@ class Holder:
 class Contention:
     """Tasks that take turns on some names throughout a fault, and fail on an overlap or a falling fence."""
 
-    def __init__(self, clients, names=("x",)):
+    def __init__(self, clients, names=("x",), hold=0.01):
+        self._hold = hold
         self.turns = self.losses = 0
         self._inside, self._fences = {}, dict.fromkeys(names, 0)
         self._locks = [client.lock(name) for client in clients for name in names for _ in range(2)]
@@ -96,7 +97,7 @@ class Contention:
                     assert hold.fence > self._fences[lock.name], "a fence fell"
                     self._inside[lock.name], self._fences[lock.name] = hold, hold.fence
                     try:
-                        await asyncio.sleep(0.01)
+                        await asyncio.sleep(self._hold)
                     finally:
                         del self._inside[lock.name]
                 self.turns += 1

@@ -10,7 +10,7 @@ import pytest
 
 import aiolocks
 
-from .helpers import Holder, emptied, enqueue, eventually, forever, is_free, queued, rising, soon
+from .helpers import Contention, Holder, emptied, enqueue, eventually, forever, is_free, queued, rising, soon
 
 shared_kinds = pytest.mark.without("redlock")
 
@@ -264,3 +264,20 @@ async def test_inspect_shows_the_queue(connect):
         await (await soon(waiter)).release()
     assert not any([await hold.release() for hold in holds])
     assert await first.inspect("x") == aiolocks.Queue("x", [], [])
+
+
+@shared_kinds
+async def test_a_crowd_of_tries_on_a_busy_lock_are_all_refused(connect):
+    read = (await connect()).rwlock("x").read
+    async with (await connect()).lock("x"):
+        assert await soon(asyncio.gather(*(read.try_acquire() for _ in range(300))), 10) == [None] * 300
+
+
+@pytest.mark.heavy
+async def test_a_client_busy_with_other_names_is_woken_at_once(connect):
+    client, other = await connect(), await connect()
+    async with Contention([client], names="ab", hold=0):
+        for _ in range(5):
+            async with other.lock("x"):
+                waiter = await enqueue(other, client.lock("x"))
+            assert await (await soon(waiter, 1)).release()

@@ -17,6 +17,7 @@ DIAL_LIMIT = 4.0  # seconds for one attempt, and for all of them before first co
 
 
 class Connection(ABC):
+    error: BackendError | None = None  # why it has ended
     on_lost: Callable[[BackendError], None]
     watchdog: Watchdog
 
@@ -177,6 +178,8 @@ class Link(Generic[C]):
         try:
             async with asyncio.timeout(DIAL_LIMIT):
                 connection = await self._owner.dial(number)
+            if connection.error is not None:  # it ended during the handshake's last wait
+                raise connection.error
         except Exception as cause:  # any kind of thing may answer at a wrong address
             if me in self._attempts:
                 self._attempts.remove(me)

@@ -32,7 +32,6 @@ class Wire(asyncio.Protocol, Connection):
     def __init__(self, where: str) -> None:
         self.where = where
         self.pending: deque[OnReply] = deque()
-        self.error: BackendError | None = None
         self.on_lost = lambda error: None
         self.watchdog = Watchdog(lambda: self.pending, lambda: self._fail(f"no answer from {where}"))
         self._loop = asyncio.get_running_loop()

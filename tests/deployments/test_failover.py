@@ -8,6 +8,7 @@ import redis.asyncio
 from redis.crc import key_slot
 
 import aiolocks
+from aiolocks.backends.redis.sentinel import SentinelNode
 
 from ..helpers import Contention, enqueue, eventually, is_free, soon
 from ..lab.servers import HOST
@@ -107,3 +108,15 @@ async def test_a_shard_fails_over(own, open_client, how):
     assert await hold.release() and contention.losses == 0
     with contextlib.suppress(redis.ConnectionError):
         assert site.servers[0].admin.role()[0] == "slave"
+
+
+async def test_a_connection_that_ends_while_the_sentinels_are_asked_is_dialled_again(own, open_client, monkeypatch):
+    site, ended = await own("sentinel"), []
+
+    async def vouch(node, wire, facts):
+        if not ended:
+            ended.append(site.servers[0].admin.client_kill_filter(_type="normal", skipme=True))
+            await eventually(lambda: wire.error)
+
+    monkeypatch.setattr(SentinelNode, "vouch", vouch)
+    assert await is_free(open_client(site.url)) and ended

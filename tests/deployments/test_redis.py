@@ -254,3 +254,11 @@ async def test_redlock_does_not_wait_for_slow_servers(own, open_client):
         relay.lag = 5
         async with asyncio.timeout(4), Contention([open_client(relay.url), open_client(relay.url)]):
             pass
+
+
+async def test_a_redlock_try_takes_the_votes_that_it_missed(own, open_client):
+    site = await own("redlock")
+    async with open_client([server.url for server in site.servers[:2]]).lock("x"):
+        hold = await open_client(site.url, lease=2).lock("x").try_acquire()
+    await eventually(lambda: all(server.admin.keys("*:x") for server in site.servers))
+    assert await hold.release()

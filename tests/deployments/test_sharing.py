@@ -133,3 +133,17 @@ async def test_curator(site, connect, namespace):
     finally:
         java.stdin.close()
         await java.wait()
+
+
+@pytest.mark.on("redis")
+async def test_a_sibling_does_not_inherit_a_lock_that_another_library_has_taken(site, connect, namespace):
+    client = await connect(namespace="")
+    first = await client.lock(namespace).acquire()
+    second = await enqueue(client, client.lock(namespace))
+    with redis.from_url(site.url) as server:
+        server.set(namespace, "theirs")
+        await first.release()
+        await asyncio.sleep(0.1)
+        assert not second.done()
+        server.delete(namespace)
+    assert await (await soon(second)).release()

@@ -155,3 +155,20 @@ async def test_a_relative_path_is_fixed_at_connect_and_a_bad_one_is_named(tmp_pa
     for name, cause in [("missing/locks.db", "unable to open"), ("text", "not a database")]:
         with pytest.raises(aiolocks.BackendError, match=f"{name}.*{cause}"):
             await open_client(f"sqlite:///{tmp_path}/{name}").names()
+
+
+@pytest.mark.on("postgres")
+async def test_a_locked_table_piles_up_no_connections(database, open_client):
+    client = open_client(database, lease=2)
+    assert await is_free(client)
+    async with direct(database) as admin, admin.transaction():
+        await admin.execute("LOCK TABLE aiolocks_tickets")
+        with pytest.raises(aiolocks.BackendUnavailable):
+            await client.lock("x").acquire()
+        assert (
+            await admin.fetchval(
+                "SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = 'aiolocks_tickets'::regclass"
+            )
+            <= 2
+        )
+    assert await is_free(client)

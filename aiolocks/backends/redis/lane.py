@@ -166,7 +166,8 @@ class Lane:
                 continue
             elif type(result) is list:
                 ticket.fence = result[0]
-                if len(result) == 3 and (ahead := tickets.get(result[2])):
+                # If another library has taken the gate, our own release admits nobody.
+                if len(result) == 3 and not self.backend.shared and (ahead := tickets.get(result[2])):
                     ahead.followed_by(ticket)
                 # While a slot moves, pushes may go to the node that we do not listen on.
                 ticket.queued(sent, RETRY if moving else result[1] / 1000)

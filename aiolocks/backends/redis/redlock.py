@@ -55,6 +55,11 @@ class Vote(Ticket):
         self.error: BackendError | None = None
         server.place(self)
 
+    @property
+    def turned_away(self) -> bool:
+        """Its server has answered, but not stored it."""
+        return not self.fence and (self.confirmed > -inf or self.error is not None)
+
     def leave(self) -> None:
         if not self.leaving:
             self.leaving, self.won = True, False
@@ -121,7 +126,7 @@ class Ballot:
 
     def renew(self) -> None:
         self.asked = monotonic()
-        self._replace(lambda vote: vote.leaving)
+        self._replace(lambda vote: vote.leaving or vote.turned_away)
         for vote in self.votes:
             vote.server.renew(vote)
 
@@ -133,6 +138,10 @@ class Ballot:
             if won and self.timer is None:
                 pause = min(STALL * 2 ** min(self.stalls, 5), 0.5) * random.uniform(0.75, 1.25)
                 self.timer = self.backend.loop.call_later(pause, self._stalled)
+            # An old grant may have lapsed, and another holder come and gone, with a higher fence.
+            for vote in [vote for vote in won if monotonic() - vote.confirmed > self.backend.lease / 2]:
+                won.remove(vote)
+                vote.server.renew(vote)
             if len(won) < self.majority:
                 return self._report_queued(len(won))
             if not self.fence:

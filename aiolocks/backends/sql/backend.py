@@ -31,7 +31,7 @@ class SqlBackend(Backend):
         self._dirty: dict[Ticket, None] = {}  # each is sent the step that its state then calls for
         self._queued: dict[Ticket, None] = {}
         self._overtaken: set[Ticket] = set()  # pushed to before their placing was answered
-        self._in_doubt = False
+        self._in_doubt = self._napping = False
         self._error: BackendError | None = None
         self._swept = self._stirred = 0.0
         self._writer = Chore(self._write, "database")
@@ -83,6 +83,8 @@ class SqlBackend(Backend):
             if self._queued and database.polls:
                 self._stirred = sent
                 self._poller.start()
+            elif self._napping:
+                self._poller.restart()  # it finds nothing to wait for, and ends
             if sent - self._swept > max(self.lease, 5):
                 self._swept = sent
                 with suppress(BackendError):  # the next step will meet the same error
@@ -153,7 +155,11 @@ class SqlBackend(Backend):
     async def _poll(self) -> None:
         while self._queued and (database := self._link.connection) is not None:
             try:
-                await database.changed(monotonic() - self._stirred)
+                self._napping = True
+                try:
+                    await database.changed(monotonic() - self._stirred)
+                finally:
+                    self._napping = False
                 keys = Keys(
                     [each.name.encode() for each in self._queued], [self._id % each.number for each in self._queued]
                 )

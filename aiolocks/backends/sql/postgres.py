@@ -61,7 +61,6 @@ class Postgres(Database):
         self._lease = round(settings.lease * 1e6)
         self._turn = asyncio.Lock()
         self._step: Any = None
-        self._error: BackendError | None = None
         self.watchdog = Watchdog(self._turn.locked, lambda: self.abort(BackendUnavailable(f"no answer from {where}")))
         connection.add_termination_listener(lambda _: self.abort(BackendUnavailable(f"{where} closed the connection")))
 
@@ -86,9 +85,15 @@ class Postgres(Database):
 
     async def _greet(self, owner: str) -> None:
         connection = self._connection
-        [(process, standby, has_tables, isolation)] = await connection.fetch(SQL["postgres_hello"])
+        [(process, standby, has_tables)] = await connection.fetch(SQL["postgres_hello"])
         if standby:
             raise BackendUnavailable(f"{self._where} is a read-only standby; locks need the primary")
+        self.polls = process != connection.get_server_pid()  # a pooler makes up the id that it gives us
+        if not self.polls:  # else the next transaction is in another session; the function sees to its own
+            await connection.execute(
+                "SET default_transaction_isolation = 'read committed';"
+                f"SET lock_timeout = {min(self._lease // 6000, 700)}"
+            )
         if not has_tables:
             try:
                 with suppress(asyncpg.DuplicateTableError):  # another process was first
@@ -99,10 +104,7 @@ class Postgres(Database):
                     " have the DDL in docs/deployments.md run"
                 ) from cause
         check_format(self._where, await connection.fetchval(SQL["version"]))
-        self.polls = process != connection.get_server_pid()  # a pooler makes up the id that it gives us
         if not self.polls:
-            if isolation != "read committed":
-                await connection.execute("SET default_transaction_isolation = 'read committed'")
             await connection.add_listener(f"aiolocks_{owner}", self._notified)
             self._step = await connection.prepare(SQL["postgres_step"], name=f"aiolocks_{owner}")
 
@@ -125,7 +127,7 @@ class Postgres(Database):
                 error = _translate(self._where, cause)
                 if getattr(cause, "sqlstate", "26000") in _NEEDS_HANDSHAKE or self._connection.is_closed():
                     self.abort(error := BackendUnavailable(str(error)))
-                raise (self._error or error).about(None) from cause
+                raise (self.error or error).about(None) from cause
 
     async def _run_to_the_end(self, statement: str, *values: object) -> Sequence[Row]:
         """A caller that gives up must not cost the connection."""
@@ -155,8 +157,8 @@ class Postgres(Database):
         await self._run_to_the_end("postgres_sweep")
 
     def abort(self, error: BackendError | None = None) -> None:
-        if self._error is None:
-            self._error = error = error or BackendUnavailable(f"{self._where}: closed")
+        if self.error is None:
+            self.error = error = error or BackendUnavailable(f"{self._where}: closed")
             self.watchdog.stop()
             self._connection.terminate()
             self.on_lost(error)

@@ -35,6 +35,10 @@ BEGIN
     IF current_setting('synchronous_commit') = 'off' THEN
         ignored := set_config('synchronous_commit', 'on', true);
     END IF;
+    -- The server does not notice that a client has given up on a statement that waits for a lock.
+    IF current_setting('lock_timeout') = '0' THEN
+        ignored := set_config('lock_timeout', least(lease / 6000, 700)::text, true);
+    END IF;
     -- Held until the commit, so a name's tickets become visible in the order of their fences.
     FOREACH each_lock IN ARRAY locks LOOP
         ignored := pg_advisory_xact_lock(1634299756, each_lock);

@@ -197,7 +197,6 @@ class Sqlite(Database):
         self._file = file
         self._loop = asyncio.get_running_loop()
         self._jobs: SimpleQueue[tuple[Callable[[], Any] | None, asyncio.Future[Any]] | None] = SimpleQueue()
-        self._error: BackendError | None = None
         threading.Thread(target=self._work, name="aiolocks sqlite", daemon=True).start()
 
     @classmethod
@@ -212,21 +211,25 @@ class Sqlite(Database):
 
     def _work(self) -> None:
         """Runs the jobs. Between them, while someone awaits a change, it looks for one."""
-        watcher, pause = None, FIRST_POLL
+        watcher: asyncio.Future[None] | None = None
+        pause = next_look = 0.0
         while not self._loop.is_closed():
-            try:
-                item = self._jobs.get(timeout=pause if watcher else 1)
-            except Empty:
+            if watcher is not None and time.monotonic() >= next_look:
                 pause = min(pause * 1.5, LAST_POLL)
+                next_look = time.monotonic() + pause
                 with suppress(BackendError):
-                    if watcher is not None and self._file.run(self._file.has_changed):
+                    if watcher.done() or self._file.run(self._file.has_changed):
                         self._answer(watcher.set_result, None)
                         watcher = None
+            try:
+                item = self._jobs.get(timeout=max(0, next_look - time.monotonic()) if watcher else 1)
+            except Empty:
                 continue
             if item is None:
                 break
             job, future = item
             pause = FIRST_POLL
+            next_look = min(next_look, time.monotonic() + pause) if watcher else time.monotonic() + pause
             if job is None:
                 watcher = future
                 continue
@@ -242,8 +245,8 @@ class Sqlite(Database):
             self._loop.call_soon_threadsafe(lambda: settle.__self__.done() or settle(value))
 
     async def _submit(self, job: Callable[[], T] | None) -> T:
-        if self._error is not None:
-            raise self._error.about(None)
+        if self.error is not None:
+            raise self.error.about(None)
         future: asyncio.Future[T] = self._loop.create_future()
         self._jobs.put((job, future))
         return await future
@@ -264,8 +267,8 @@ class Sqlite(Database):
         await self._submit(lambda: self._file.fetch("sqlite_sweep", _now()))
 
     def abort(self, error: BackendError | None = None) -> None:
-        if self._error is None:
-            self._error = error = error or BackendUnavailable(f"{self._file.where}: closed")
+        if self.error is None:
+            self.error = error = error or BackendUnavailable(f"{self._file.where}: closed")
             self._jobs.put(None)
             self.on_lost(error)
 

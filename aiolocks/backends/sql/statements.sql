@@ -10,8 +10,7 @@ SELECT DISTINCT name FROM aiolocks_tickets
 WHERE namespace = $1 AND name >= $2 AND name < $3 AND expires > aiolocks_now()
 
 -- name: postgres_hello
-SELECT pg_backend_pid(), pg_is_in_recovery(), to_regclass('aiolocks_format') IS NOT NULL,
-       current_setting('transaction_isolation')
+SELECT pg_backend_pid(), pg_is_in_recovery(), to_regclass('aiolocks_format') IS NOT NULL
 
 -- name: postgres_step
 -- Arrays come as text: asyncpg encodes lists slowly, and looks most array types up in the catalogue.

@@ -47,7 +47,19 @@ class Queue:
     """New tickets only ever join the back, so an old list of children overstates what is ahead of
     ours. A grant read from it is safe, and it need only be fetched again when it grants nothing."""
 
-    __slots__ = ("backend", "blocked", "exists", "last", "nodes", "path", "spent", "view", "waiting", "watches")
+    __slots__ = (
+        "backend",
+        "blocked",
+        "exists",
+        "last",
+        "nodes",
+        "path",
+        "reporting",
+        "spent",
+        "view",
+        "waiting",
+        "watches",
+    )
 
     def __init__(self, backend: ZooKeeperBackend, path: str) -> None:
         self.backend = backend
@@ -58,6 +70,7 @@ class Queue:
         self.view: dict[str, int] = {}  # child name to limit, in queue order
         self.last = -1  # the highest sequence that the view accounts for
         self.blocked = False  # the view has one of ours waiting
+        self.reporting = False
         self.watches: set[str] | None = None  # other clients' children
         self.spent: list[Node] | None = None  # waiting for a new sequence counter
 
@@ -181,6 +194,27 @@ class Queue:
 
     def _evaluate(self, channel: Channel, watch: bool = True) -> bool:
         """Report what the view grants, and watch what holds up the next. Returns whether any waits."""
+        if self.reporting:  # a report has led to a withdrawal; the call below looks again
+            return self.blocked
+        self.reporting = True
+        try:
+            size, first = -1, None
+            while size != len(self.view):
+                size = len(self.view)
+                first = self._report()
+        finally:
+            self.reporting = False
+        self.blocked = first is not None
+        if not self.waiting:  # and the next to wait will list the children
+            self.waiting.clear()
+            self.view.clear()
+        elif first is not None and watch:
+            for child in self._blockers(first.child):
+                self._watch(channel, child)
+        return self.blocked
+
+    def _report(self) -> Node | None:
+        """Tell our waiters what is new to them. Returns the first that must go on waiting."""
         order = list(self.view)
         granted = set(order[: count_granted(self.view.values())])
         first = None
@@ -193,16 +227,9 @@ class Queue:
                     elif ahead := self.nodes.get(order[order.index(node.child) - 1]):
                         ahead.ticket.followed_by(node.ticket)
                     node.report()
-                if first is None and not node.granted and not node.ticket.leaving:
+                if not node.granted and (first is None or node.child[-10:] < first.child[-10:]):
                     first = node
-        self.blocked = first is not None
-        if not self.waiting:  # and the next to wait will list the children
-            self.waiting.clear()
-            self.view.clear()
-        elif first is not None and watch and first.child in self.view:
-            for child in self._blockers(first.child):
-                self._watch(channel, child)
-        return self.blocked
+        return first
 
     def _blockers(self, child: str) -> list[str]:
         """The tickets ahead of `child`, one of which must go before it can be granted."""
