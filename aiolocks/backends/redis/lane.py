@@ -195,7 +195,7 @@ class Lane:
                 self.pushed(ticket.number, 0)
 
     def pushed(self, number: int, fence: int, confirmed: bool = False) -> None:
-        """A script has admitted this ticket, or evicted it if `fence` is 0."""
+        """A script has admitted this ticket, or if `fence` is 0 has other news of it, such as an eviction."""
         ticket = self.tickets.get(number)
         if ticket is None or ticket.leaving:
             return

@@ -166,7 +166,7 @@ local function queues()
 
   -- Drops the dead, admits whom it can, and lets the keys expire with the last deadline.
   -- Returns the ms until a waiter's way may clear unannounced, and whether another library holds the gate.
-  local function settle(key, gate, proposal)
+  local function settle(key, gate, proposal, vacated)
     blocked[key] = nil
     local soonest = select(2, first(key, '1e10', '(1e14'))
     if soonest and soonest <= now then
@@ -177,8 +177,11 @@ local function queues()
     if gate and not gate_is_ours(gate) then
       for _, member in ipairs(call('ZRANGE', key, '1', '1e10', 'BYSCORE')) do
         if remove(key, member:sub(2)) then tell(member:sub(2), GONE) end
+        vacated = true
       end
       foreign = call('EXISTS', gate) == 1
+      local waiter = foreign and vacated and first(key, '1e14', '+inf')
+      if waiter then tell(waiter:sub(2), GONE) end -- so that it looks, and starts to poll
     end
     local last = soonest and call('ZRANGE', key, '(1e14', '1e10', 'BYSCORE', 'REV', 'LIMIT', '0', '1', 'WITHSCORES')[2]
     if last then
@@ -281,7 +284,7 @@ for i = 1, count do
     local more = i < count and KEYS[i + 1] == key and ARGV[STEPS + i + 1]:sub(1, 1) == 'w'
     if not more and (gate or call('EXISTS', key) == 1) then
       queue = queue or queues()
-      queue.settle(key, gate, hint)
+      queue.settle(key, gate, hint, true)
     end
   elseif verb == 'p' or verb == 't' then
     if not state then load_state() end
