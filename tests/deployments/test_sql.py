@@ -80,9 +80,9 @@ async def test_a_dead_holders_row_goes_though_its_name_is_never_used_again(site,
 
 @pytest.mark.on("postgres")
 async def test_a_role_that_may_not_create_tables_follows_the_docs(database, open_client):
-    url = database.replace("postgres@", "guarded:s3cret@")
+    url = database.replace("postgres@", "guarded:s3@cret@")
     async with direct(database) as admin:
-        await admin.execute("CREATE ROLE guarded LOGIN PASSWORD 's3cret'")
+        await admin.execute("CREATE ROLE guarded LOGIN PASSWORD 's3@cret'")
         await admin.execute("ALTER ROLE guarded SET default_transaction_isolation = 'serializable'")
         with pytest.raises(aiolocks.BackendError, match="no permission to create the tables"):
             await open_client(url).names()
@@ -93,7 +93,7 @@ async def test_a_role_that_may_not_create_tables_follows_the_docs(database, open
         await admin.execute(SCHEMA + page.split("```sql")[1].split("```")[0].replace("my_app", "guarded"))
     async with Contention([open_client(url), open_client(url)]):
         assert await open_client(url).names() == ["x"]
-    for wrong, cause in [(url.replace("s3cret", "hunter2"), "password"), (f"{url}x", "does not exist")]:
+    for wrong, cause in [(url.replace("s3@cret", "hunter2"), "password"), (f"{url}x", "does not exist")]:
         with pytest.raises(aiolocks.BackendError, match=cause) as caught:
             await soon(open_client(wrong).names())
         assert type(caught.value) is aiolocks.BackendError and "hunter2" not in str(caught.value)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from ...background import spawn
 from ...errors import BackendError, BackendUnavailable
@@ -170,4 +171,5 @@ class Postgres(Database):
 
 def parse(url: str, namespace: str) -> Target:
     where = urls.parse(url, 5432).where
+    url = url.replace("@", "%40", max(0, urlsplit(url).netloc.count("@") - 1))  # asyncpg ends a password at its first @
     return Target(where, partial(SqlBackend, where, partial(Postgres.open, url, where)))
