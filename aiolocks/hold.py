@@ -181,6 +181,7 @@ class Block:
                 claim.valid()
             else:
                 claim.leave()
+        del self.hold  # contexts copied inside the block keep the block itself alive
 
 
 async def end_block(blocks: Blocks, name: str, error: BaseException | None) -> None:
@@ -211,7 +212,8 @@ async def end_block(blocks: Blocks, name: str, error: BaseException | None) -> N
     if innermost.get() is block:
         innermost.set(block.outer)
 
-    claims = block.hold._claims
+    hold = block.hold
+    claims = hold._claims
     session = claims[0].session
     cancelled_by_loss = block.cancels > 0 and owner is task
     if owner is task or session.disowned or (task is not None and task.get_loop() is session.loop):
@@ -221,7 +223,7 @@ async def end_block(blocks: Blocks, name: str, error: BaseException | None) -> N
     elif session.loop.is_closed():
         session.disown("its event loop was closed")
     else:
-        block.hold._loss()  # reads the clock, which that loop may not have done
+        hold._loss()  # reads the clock, which that loop may not have done
         session.loop.call_soon_threadsafe(block.close)
 
     if ambiguous is not None:
@@ -232,4 +234,4 @@ async def end_block(blocks: Blocks, name: str, error: BaseException | None) -> N
                 raise LockLost(claim.reason, name=claim.name)
     elif cancelled_by_loss and isinstance(error, CancelledError) and block.task.cancelling() <= block.cancelling:
         await asyncio.sleep(0)  # an anyio scope that was cancelled at the same moment raises its own here
-        raise block.hold._loss() or error from error
+        raise hold._loss() or error from error

@@ -100,10 +100,10 @@ async def test_ten_thousand_names_and_cancellations_leave_nothing_behind(connect
     tracemalloc.start()
     try:
         after = await run(9000, 10_000)
-        snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/aiolocks/*")])
+        snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{aiolocks.__path__[0]}/*")])
     finally:
         tracemalloc.stop()
-    assert len(snapshot.traces) < 900, "fewer objects than names"
+    assert len(snapshot.traces) < 900, snapshot.statistics("lineno")[:5]  # fewer objects than names
     assert len(asyncio.all_tasks()) <= tasks
     async with client.lock("8999") as hold:
         assert hold.fence > before[-1] and len(after) == 100
