@@ -5,13 +5,14 @@ from tests.lab import sites
 from . import peers, report, scale, wide
 from .contenders import PEERS
 
-PARTS = {"peers": list(PEERS), "wide": [*PEERS, "memory"], "scale": [*PEERS, "memory"]}
+BACK_ENDS = ["redis", "redlock", "zookeeper", "postgres", "sqlite", "memory"]
+PARTS = {"peers": list(PEERS), "wide": [*BACK_ENDS, "cluster"], "scale": BACK_ENDS}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="A part run on every site is published.")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--sites", nargs="+", choices=PARTS["wide"])
+    parser.add_argument("--sites", nargs="+", choices=[*PEERS, "memory"])
     parser.add_argument("--seconds", type=float, default=1.5)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

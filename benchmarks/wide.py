@@ -70,7 +70,7 @@ async def _in_one_process(site, seconds):
         for size in (100, 10_000):
             lock = client.lock_all(map(str, range(size)))
             figures[f"lock_all of {size:,}, in names"] = await rate(partial(through, lock), 1, size)
-        await asyncio.sleep(3 * (site.name in ("zookeeper", "ensemble")))  # while it removes the idle paths
+        await asyncio.sleep(3 * (site.name == "zookeeper"))  # while it removes the idle paths
         for title, make in {
             "200 tasks on a semaphore of 20": lambda: client.semaphore("x", 20),
             "2,000 readers of one name": lambda: client.rwlock("x").read,

@@ -22,7 +22,7 @@ async def test_a_holder_in_the_dark_is_stopped_before_its_rival_enters(connect, 
 
 
 @pytest.mark.parametrize("deliver", [True, False])
-async def test_a_blip_disturbs_no_holder_and_no_waiter(connect, make, relay, deliver):
+async def test_a_blip_disturbs_no_holder_and_no_waiter(connect, make, relay, deliver, kind):
     client, other = await connect(relay, lease=3), await connect()
     hold = await make(client, "x").acquire()
     began = time.monotonic()
@@ -31,7 +31,7 @@ async def test_a_blip_disturbs_no_holder_and_no_waiter(connect, make, relay, del
     relay.go_dark()
     await asyncio.sleep(0.9)
     relay.restore(deliver=deliver)
-    await asyncio.sleep(1.8)
+    await asyncio.sleep(9 if deliver and kind == "mutex" else 1.8)
     assert not first.done() and not second.done()
     assert await hold.release()
     assert await (await soon(first)).release()

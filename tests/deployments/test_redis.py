@@ -190,14 +190,14 @@ async def test_tls_and_unix_sockets(own, open_client, certificates, tmp_path):
     (authority, pem), port = certificates, free_port()
     tls = [f"tls-port {port}", f"tls-cert-file {pem}", f"tls-key-file {pem}", f"tls-ca-cert-file {authority}"]
     server = await own(Redis(*tls, "unixsocket redis.sock"))
-    query = f"ssl_ca_certs={authority}&ssl_certfile={pem}"
+    query = f"ssl_ca_certs={authority}&ssl_certfile={pem}&ssl_keyfile={pem}"
     targets = [
         f"rediss://{HOST}:{port}?{query}",
         f"unix://{server.folder}/redis.sock",
         f"redlock://{HOST}:{port}?ssl=true&{query}",
     ]
     async with Contention([open_client(target) for target in targets[:2]]):
-        assert await is_free(open_client(targets[2]), "y")
+        assert all([await is_free(open_client(target), "y") for target in targets])
         server.admin.client_kill_filter(skipme=True, user="default")
     with pytest.raises(aiolocks.BackendError, match="TLS.*certificate"):
         await open_client(f"rediss://{HOST}:{port}").names()

@@ -27,7 +27,8 @@ def parse(target: object, namespace: str) -> Target:
     if isinstance(target, list | tuple):
         return _redlock([_primary(member) for member in target])
     if isinstance(target, RedisCluster):
-        seeds = [_endpoint(target.connection_kwargs, (node.host, int(node.port))) for node in target.startup_nodes]
+        nodes = target.nodes_manager.startup_nodes.values()
+        seeds = [_endpoint(target.connection_kwargs, (node.host, int(node.port))) for node in nodes]
         return _cluster(seeds, target.nodes_manager.address_remap)
     if isinstance(target, str) and target.startswith(("redlock://", "redis+cluster://")):
         url = urls.parse(target, 6379)
