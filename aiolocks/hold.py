@@ -171,16 +171,20 @@ class Block:
             self.cancels -= 1
             self.task.uncancel()
         for claim in self.hold._claims:
-            key = self.task, claim.name
-            owned = claim.session.owned[key]
-            owned.remove(claim)
-            if not owned:
-                del claim.session.owned[key]
             claim.blocks.remove(self)
             if claim.blocks:
                 claim.valid()
             else:
                 claim.leave()
+            key = self.task, claim.name
+            owned = claim.session.owned[key]
+            owned.remove(claim)
+            if not owned:
+                del claim.session.owned[key]
+        if self.outer is not None and not self.outer.open:
+            self.outer = None
+        if innermost.get() is self:
+            innermost.set(self.outer)
         del self.hold  # contexts copied inside the block keep the block itself alive
 
 
@@ -206,11 +210,6 @@ async def end_block(blocks: Blocks, name: str, error: BaseException | None) -> N
     block = stack.pop()
     if not stack:
         del blocks[owner]
-
-    if block.outer is not None and not block.outer.open:
-        block.outer = None
-    if innermost.get() is block:
-        innermost.set(block.outer)
 
     hold = block.hold
     claims = hold._claims

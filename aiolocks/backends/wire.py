@@ -61,29 +61,25 @@ class Wire(asyncio.Protocol, Connection):
         """Parse input, and pass each reply to `pending.popleft()`. Any exception drops the connection."""
         raise NotImplementedError
 
-    def send(self, data: bytes, on_reply: OnReply) -> None:
-        """Queue a request. It goes out by the next turn of the loop, or at `flush`."""
+    def send(self, data: bytes, on_reply: OnReply, now: bool = False) -> None:
+        """Send a request, `now` or with the others of this turn of the loop."""
         if self.error is not None:
             self._loop.call_soon(on_reply, self.error)
             return
-        if not self._output:
-            self._loop.call_soon(self.flush)
         self._output.append(data)
-        self._expect(on_reply)
-
-    def send_now(self, data: bytes, on_reply: OnReply) -> None:
-        if self._output or self.error is not None:
-            self.send(data, on_reply)
+        if now:
             self.flush()
-        else:
-            self._expect(on_reply)
-            self._write(data)
+        elif len(self._output) == 1:
+            self._loop.call_soon(self.flush)
+        if not self.pending:
+            self.watchdog.start()
+        self.pending.append(on_reply)
 
     def flush(self) -> None:
-        if self._output:
-            data = b"".join(self._output)
-            self._output.clear()
-            self._write(data)
+        # If it is closing, `connection_lost` is about to fail the requests.
+        if self._output and not self._transport.is_closing():
+            self._transport.write(b"".join(self._output))
+        self._output.clear()
 
     async def exchange(self, data: bytes) -> Any:
         reply = self._loop.create_future()
@@ -128,12 +124,3 @@ class Wire(asyncio.Protocol, Connection):
         error = BackendUnavailable(message)
         error.__cause__ = cause
         self.abort(error)
-
-    def _write(self, data: bytes) -> None:
-        if not self._transport.is_closing():  # else `connection_lost` is about to fail the request
-            self._transport.write(data)
-
-    def _expect(self, on_reply: OnReply) -> None:
-        if not self.pending:
-            self.watchdog.start()
-        self.pending.append(on_reply)

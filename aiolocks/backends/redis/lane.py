@@ -124,9 +124,8 @@ class Lane:
             node, names, steps + backend.hints(batch) if backend.quorum else steps, flags, backend.owner
         )
         self._calls += 1
-        # On a cluster, the calls of many lanes share a write.
-        send = wire.send if wire.pending and len(backend.lanes) > 1 else wire.send_now
-        send(command, partial(self._answered, node, wire, batch, steps, flags, self._serial, sent))
+        now = not wire.pending or len(backend.lanes) == 1  # on a cluster, the calls of many lanes share a write
+        wire.send(command, partial(self._answered, node, wire, batch, steps, flags, self._serial, sent), now)
 
     def _answered(
         self, node: Node, wire: Resp, batch: list[Ticket], steps: list[str], flags: str, serial: int, sent: float,

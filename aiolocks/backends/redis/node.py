@@ -161,7 +161,7 @@ class Node:
             self._waiting = True
             reports, self._unconfirmed = self._unconfirmed, []
             command = pack(("WAIT", self.facts.replicas, int(wire.watchdog.patience * 1000)))
-            wire.send_now(command, lambda count: self._waited(wire, count, reports))
+            wire.send(command, lambda count: self._waited(wire, count, reports), now=True)
 
     def _waited(self, wire: Resp, count: Any, reports: list[Callable[[], None]]) -> None:
         if wire is not self.link.connection:

@@ -90,11 +90,6 @@ class Postgres(Database):
         if standby:
             raise BackendUnavailable(f"{self._where} is a read-only standby; locks need the primary")
         self.polls = process != connection.get_server_pid()  # a pooler makes up the id that it gives us
-        if not self.polls:  # else the next transaction is in another session; the function sees to its own
-            await connection.execute(
-                "SET default_transaction_isolation = 'read committed';"
-                f"SET lock_timeout = {min(self._lease // 6000, 700)}"
-            )
         if not has_tables:
             try:
                 with suppress(asyncpg.DuplicateTableError):  # another process was first
@@ -106,6 +101,7 @@ class Postgres(Database):
                 ) from cause
         check_format(self._where, await connection.fetchval(SQL["version"]))
         if not self.polls:
+            await connection.execute("SELECT aiolocks_tune($1, false)", self._lease)
             await connection.add_listener(f"aiolocks_{owner}", self._notified)
             self._step = await connection.prepare(SQL["postgres_step"], name=f"aiolocks_{owner}")
 

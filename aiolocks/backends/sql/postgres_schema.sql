@@ -8,6 +8,20 @@ SELECT setval('aiolocks_fence', aiolocks_now());
 -- Clients that have lately reconnected: a statement from an older connection of theirs is void.
 CREATE TABLE aiolocks_reconnects (owner text PRIMARY KEY, generation bigint NOT NULL, expires bigint NOT NULL);
 
+-- What aiolocks_step needs, set for the session, or for the transaction if there is a pooler.
+CREATE FUNCTION aiolocks_tune(lease bigint, briefly boolean) RETURNS bigint LANGUAGE sql AS $$
+SELECT count(set_config(setting, value, briefly)) FROM (VALUES
+    ('aiolocks.tuned', 'yes'),
+    ('default_transaction_isolation', 'read committed'),
+    ('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on')),
+    -- The server does not notice that a client has given up on a statement that waits for a lock.
+    ('lock_timeout', least(lease / 6000, 700)::text),
+    -- The table is small when the plans are made, and may not stay so.
+    ('plan_cache_mode', 'force_generic_plan'), ('enable_seqscan', 'off'), ('enable_bitmapscan', 'off'),
+    ('enable_hashjoin', 'off'), ('enable_mergejoin', 'off'), ('jit', 'off')
+) settings (setting, value)
+$$;
+
 -- One client's batch, in one statement, so that a client that stops keeps nobody waiting.
 -- A later row about a ticket replaces an earlier one. A withdrawn ticket's row has fence 0.
 CREATE FUNCTION aiolocks_step(
@@ -16,9 +30,6 @@ CREATE FUNCTION aiolocks_step(
     put_names bytea[], put_tickets text[], put_limits integer[], put_apart boolean
 ) RETURNS TABLE (ticket text, fence bigint, granted boolean, behind text, recheck bigint)
 LANGUAGE plpgsql
--- The table is small when the plans are made, and may not stay so.
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
-SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off
 AS $$
 #variable_conflict use_column
 DECLARE
@@ -29,15 +40,11 @@ DECLARE
     each_lock integer;
     ignored text;
 BEGIN
-    IF current_setting('transaction_isolation') <> 'read committed' THEN
-        RAISE 'aiolocks needs default_transaction_isolation = ''read committed'' for its role';
-    END IF;
-    IF current_setting('synchronous_commit') = 'off' THEN
-        ignored := set_config('synchronous_commit', 'on', true);
-    END IF;
-    -- The server does not notice that a client has given up on a statement that waits for a lock.
-    IF current_setting('lock_timeout') = '0' THEN
-        ignored := set_config('lock_timeout', least(lease / 6000, 700)::text, true);
+    IF current_setting('aiolocks.tuned', true) IS DISTINCT FROM 'yes' THEN  -- behind a pooler
+        IF current_setting('transaction_isolation') <> 'read committed' THEN
+            RAISE 'aiolocks needs default_transaction_isolation = ''read committed'' for its role';
+        END IF;
+        ignored := aiolocks_tune(lease, true);
     END IF;
     -- Held until the commit, so a name's tickets become visible in the order of their fences.
     FOREACH each_lock IN ARRAY locks LOOP
