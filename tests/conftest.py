@@ -9,6 +9,7 @@ import contextlib
 import gc
 import logging
 import secrets
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,6 +45,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "without(*sites): leave these sites or kinds out")
     config.addinivalue_line("markers", "heavy: keeps the processors busy, so it runs apart from the tests of timing")
     config.add_cleanup(_stack.close)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would ignore it
     for name, url, ports in getattr(config, "workerinput", {}).get("sites", ()):
         _sites[name] = sites.Site(name, url, ports)
 
