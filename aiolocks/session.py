@@ -232,8 +232,7 @@ class Session:
         finally:
             if self in _all:
                 await asyncio.sleep(0)  # the application's generators are closing too, and may need a lock
-                lines = self.lines.values()
-                await _until(lambda: not self.owned and not any(line.waiting for line in lines), CLOSE_NOTICE)
+                await _until(lambda: all(each.entered and not each.blocks for each in self._claims()), CLOSE_NOTICE)
                 self.close()
                 await self.closed()
 

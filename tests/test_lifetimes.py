@@ -192,9 +192,10 @@ def test_shutdown_habits(client):
         for generator in generators:
             await anext(generator)
 
-    generators, cleaned = [cleans_up() for _ in range(6)], []
-    asyncio.run(main())
-    assert len(cleaned) == 6
+    for _ in range(30):  # the close may come between any grant and its task's waking
+        generators, cleaned = [cleans_up() for _ in range(6)], []
+        asyncio.run(main())
+        assert len(cleaned) == 6
 
 
 @pytest.mark.on("redis")
