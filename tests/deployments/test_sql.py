@@ -8,7 +8,9 @@ import asyncpg
 import pytest
 
 import aiolocks
-from aiolocks.backends.sql.postgres import SCHEMA
+from aiolocks.backends.base import Settings
+from aiolocks.backends.sql import postgres
+from aiolocks.backends.sql.database import Batch
 
 from ..helpers import Contention, Holder, enqueue, eventually, is_free, soon
 from ..lab.install import ROOT
@@ -90,13 +92,57 @@ async def test_a_role_that_may_not_create_tables_follows_the_docs(database, open
         assert (
             "(../aiolocks/backends/sql/schema.sql)" in page and "(../aiolocks/backends/sql/postgres_schema.sql)" in page
         )
-        await admin.execute(SCHEMA + page.split("```sql")[1].split("```")[0].replace("my_app", "guarded"))
+        await admin.execute(postgres.SCHEMA + page.split("```sql")[1].split("```")[0].replace("my_app", "guarded"))
     async with Contention([open_client(url), open_client(url)]):
         assert await open_client(url).names() == ["x"]
     for wrong, cause in [(url.replace("s3@cret", "hunter2"), "password"), (f"{url}x", "does not exist")]:
         with pytest.raises(aiolocks.BackendError, match=cause) as caught:
             await soon(open_client(wrong).names())
         assert type(caught.value) is aiolocks.BackendError and "hunter2" not in str(caught.value)
+
+
+@pytest.mark.on("postgres")
+@pytest.mark.parametrize("step", ["release", "try"])
+async def test_a_lone_step_sees_a_ticket_whose_commit_is_under_way(database, open_client, step):
+    quick, slow = open_client(database), open_client(database, label="slow")
+    assert await is_free(quick)
+    hold = await quick.lock("x").acquire() if step == "release" else None
+
+    async def blocked():
+        here = "database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+        return await admin.fetchval(f"SELECT count(*) FROM pg_locks WHERE NOT granted AND {here}")
+
+    async def has_stepped():
+        return stepping.done() or await blocked() > 1
+
+    async with direct(database) as admin:
+        await admin.execute("""
+            CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN SET LOCAL lock_timeout = 0; PERFORM pg_advisory_xact_lock(7); RETURN NULL; END';
+            CREATE CONSTRAINT TRIGGER stall AFTER INSERT ON aiolocks_tickets INITIALLY DEFERRED
+            FOR EACH ROW WHEN (new.label = 'slow') EXECUTE FUNCTION stall();
+            SELECT pg_advisory_lock(7);
+        """)
+        taking = asyncio.create_task(slow.lock("x").acquire())
+        await eventually(blocked)
+        stepping = asyncio.create_task(hold.release() if hold else quick.lock("x").try_acquire())
+        await eventually(has_stepped)
+    assert await stepping is (True if hold else None)
+    assert await (await soon(taking)).release()
+
+
+@pytest.mark.on("postgres")
+@pytest.mark.parametrize("tickets", [1, 2])
+async def test_a_batch_from_a_dropped_connection_places_nothing(site, connect, namespace, tickets):
+    database = await postgres.Postgres.open(site.url, "test", Settings(30, namespace, ""), namespace)
+    try:
+        await database.step(Batch(namespace, 1, True, {f"{namespace}:0": b"0"}, {}, {}, []))
+        put = {f"{namespace}:{number}": b"%d" % number for number in range(tickets)}
+        for generation, placed in [(0, 0), (1, tickets)]:
+            await database.step(Batch(namespace, generation, False, {}, {}, put, [1] * tickets))
+            assert len(await (await connect()).names()) == placed
+    finally:
+        database.abort()
 
 
 def test_without_asyncpg_the_error_says_what_to_install():

@@ -12,7 +12,7 @@ from ...errors import BackendError, BackendUnavailable
 from ...tickets import UNLIMITED, Entry, Ticket
 from ..base import GONE, Backend, Settings
 from ..link import Link
-from .database import Batch, Database, Keys, Row
+from .database import Batch, Database, Row, eviction
 
 T = TypeVar("T")
 
@@ -100,12 +100,11 @@ class SqlBackend(Backend):
             await asyncio.sleep(5 * RETRY if refused else RETRY)
 
     def _batch(self, tickets: list[Ticket]) -> Batch:
-        batch = Batch(self.owner, self.generation, self._in_doubt)
+        batch = Batch(self.owner, self.generation, self._in_doubt, {}, {}, {}, [])
         for ticket in tickets:
             del self._dirty[ticket]
             keys = batch.drop if ticket.leaving else batch.keep if ticket.fence else batch.put
-            keys.names.append(ticket.name.encode())
-            keys.tickets.append(self._id % ticket.number)
+            keys[self._id % ticket.number] = ticket.name.encode()
             ticket.sends += 1
             if keys is batch.put:
                 batch.limits.append(ticket.limit)
@@ -113,11 +112,11 @@ class SqlBackend(Backend):
 
     def _report(self, batch: Batch, rows: Sequence[Row], sent: float) -> None:
         found = {row[0]: row for row in rows}
-        for key in batch.drop.tickets:
+        for key in batch.drop:
             ticket = self._tickets.pop(key)
             self._dirty.pop(ticket, None)
             ticket.withdrawn(found.pop(key, None) is None and ticket.sends == 1)
-        for key in batch.keep.tickets + batch.put.tickets:
+        for key in batch.keep | batch.put:
             ticket, row = self._tickets[key], found.pop(key, None)
             if ticket.leaving:
                 continue
@@ -160,9 +159,7 @@ class SqlBackend(Backend):
                     await database.changed(monotonic() - self._stirred)
                 finally:
                     self._napping = False
-                keys = Keys(
-                    [each.name.encode() for each in self._queued], [self._id % each.number for each in self._queued]
-                )
+                keys = {self._id % each.number: each.name.encode() for each in self._queued}
                 for key, fence in await database.granted(keys):
                     self._pushed(key, fence)
             except BackendError:  # renewals meet it too, and report it
@@ -213,7 +210,7 @@ class SqlBackend(Backend):
         return [name.decode() for (name,) in rows]
 
     async def evict(self, name: str, entries: list[Entry]) -> None:
-        batch = Batch("", drop=Keys([name.encode()] * len(entries), [entry._key for entry in entries]))
+        batch = eviction({entry._key: name.encode() for entry in entries})
         await self._ask(lambda database: database.step(batch))
         for entry in entries:  # our own poll does not see our own writes
             self._pushed(entry._key, 0)

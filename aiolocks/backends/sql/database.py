@@ -3,7 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..link import Connection
 FORMAT = 1
 
 Row = Sequence[Any]
+Keys = dict[str, bytes]  # each ticket's id, and its name
 
 
 def read(name: str) -> str:
@@ -32,22 +33,20 @@ def check_format(where: str, version: int | None) -> None:
 
 
 @dataclass(slots=True)
-class Keys:
-    names: list[bytes] = field(default_factory=list)
-    tickets: list[str] = field(default_factory=list)
-
-
-@dataclass(slots=True)
 class Batch:
     """Steps that share one transaction."""
 
     owner: str  # empty for an eviction
-    generation: int = 0
-    in_doubt: bool = False  # an earlier batch went unanswered, and must not take effect after this one
-    drop: Keys = field(default_factory=Keys)
-    keep: Keys = field(default_factory=Keys)
-    put: Keys = field(default_factory=Keys)
-    limits: list[int] = field(default_factory=list)  # of `put`
+    generation: int
+    in_doubt: bool  # an earlier batch went unanswered, and must not take effect after this one
+    drop: Keys
+    keep: Keys
+    put: Keys
+    limits: list[int]  # of `put`
+
+
+def eviction(keys: Keys) -> Batch:
+    return Batch("", 0, False, keys, {}, {}, [])
 
 
 class Database(Connection):

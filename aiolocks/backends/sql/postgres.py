@@ -18,6 +18,7 @@ from .database import SQL, Batch, Database, Keys, Row, check_format, read
 
 try:
     import asyncpg
+    from asyncpg.prepared_stmt import PreparedStatement
 except ImportError as error:
     raise BackendError(
         "postgresql:// needs asyncpg: install aiolocks with its extra, aiolocks[postgres] (pip install '.[postgres]')"
@@ -45,9 +46,9 @@ def _array(items: Iterable[object]) -> str:
 
 
 def _arrays(keys: Keys) -> tuple[str, str]:
-    if not keys.names:
+    if not keys:
         return "{}", "{}"
-    return _array([rf"\\x{name.hex()}" for name in keys.names]), _array(keys.tickets)
+    return _array([rf"\\x{name.hex()}" for name in keys.values()]), _array(keys)
 
 
 class Postgres(Database):
@@ -61,7 +62,8 @@ class Postgres(Database):
         self._label = settings.label.encode()
         self._lease = round(settings.lease * 1e6)
         self._turn = asyncio.Lock()
-        self._step: Any = None
+        self._prepared: dict[str, PreparedStatement[Any]] = {}
+        self._crowded = False  # the last name asked for had other tickets, so the next may well have
         self.watchdog = Watchdog(self._turn.locked, lambda: self.abort(BackendUnavailable(f"no answer from {where}")))
         connection.add_termination_listener(lambda _: self.abort(BackendUnavailable(f"{where} closed the connection")))
 
@@ -103,7 +105,8 @@ class Postgres(Database):
         if not self.polls:
             await connection.execute("SELECT aiolocks_tune($1, false)", self._lease)
             await connection.add_listener(f"aiolocks_{owner}", self._notified)
-            self._step = await connection.prepare(SQL["postgres_step"], name=f"aiolocks_{owner}")
+            for each in ("postgres_step", "postgres_put_alone", "postgres_drop_alone"):
+                self._prepared[each] = await connection.prepare(SQL[each], name=f"aiolocks_{owner}_{each}")
 
     def _notified(self, connection: object, process: int, channel: str, payload: object) -> None:
         ticket, _, fence = str(payload).partition(" ")
@@ -113,9 +116,8 @@ class Postgres(Database):
         async with self._turn:
             self.watchdog.start()
             try:
-                if statement == "postgres_step" and self._step is not None:
-                    rows: Sequence[Row] = await self._step.fetch(*values)
-                    return rows
+                if prepared := self._prepared.get(statement):
+                    return await prepared.fetch(*values)
                 return await self._connection.fetch(SQL[statement], *values)
             except asyncio.CancelledError:
                 self.abort(BackendUnavailable(f"a statement on {self._where} was cancelled"))
@@ -134,12 +136,28 @@ class Postgres(Database):
 
     async def step(self, batch: Batch) -> Sequence[Row]:
         drop, keep, put = batch.drop, batch.keep, batch.put
-        locks = sorted({crc32(name, self._seed) % LOCKS for name in drop.names + keep.names + put.names})
-        return await self._run(
+        alone = len(drop) + len(put) == 1 and not keep and batch.owner and not batch.in_doubt
+        if alone and not self.polls and not self._crowded:
+            [(ticket, name)] = (drop or put).items()
+            key = self._lock_of(name), self._namespace, name, ticket
+            if put:
+                rest = batch.limits[0], self._lease, self._label, batch.owner, batch.generation
+                [(fence,)] = await self._run("postgres_put_alone", *key, *rest)
+            else:
+                [(fence,)] = await self._run("postgres_drop_alone", *key)
+            if fence is not None:
+                return [(ticket, fence, True, None, None)]
+        rows = await self._run(
             "postgres_step", self._namespace, batch.owner, batch.generation, batch.in_doubt, self._label, self._lease,
-            _array(locks), *_arrays(drop), *_arrays(keep), *_arrays(put), _array(batch.limits),
-            len(set(put.names)) == len(put.names),
+            _array(sorted(set(map(self._lock_of, (drop | keep | put).values())))),
+            *_arrays(drop), *_arrays(keep), *_arrays(put), _array(batch.limits), len(set(put.values())) == len(put),
         )  # fmt: skip
+        if put and rows:
+            self._crowded = rows[-1][4] is not None
+        return rows
+
+    def _lock_of(self, name: bytes) -> int:
+        return crc32(name, self._seed) % LOCKS
 
     async def fetch(self, statement: str, *values: object) -> Sequence[Row]:
         return await self._run_to_the_end(statement, *values)

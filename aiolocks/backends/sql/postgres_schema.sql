@@ -121,3 +121,32 @@ BEGIN
     WHERE NOT q.granted AND starts_with(q.ticket, mine) AND (q.due OR q.ticket = ANY (keep_tickets || put_tickets));
 END
 $$;
+
+-- Short cuts for a batch of one, whose arrays would cost more than its work. Each returns a fence
+-- as aiolocks_step would, or else has changed nothing and returns null. Neither ever admits a waiter.
+CREATE FUNCTION aiolocks_put_alone(
+    lock_id integer, space bytea, put_name bytea, put_ticket text,
+    put_limit integer, lease bigint, caller_label bytea, caller text, attempt bigint, OUT placed bigint
+) LANGUAGE plpgsql AS $$
+DECLARE
+    ignored text := pg_advisory_xact_lock(1634299756, lock_id);
+    moment bigint := aiolocks_now();
+BEGIN
+    INSERT INTO aiolocks_tickets
+    SELECT space, put_name, put_ticket, nextval('aiolocks_fence'), put_limit, true, moment, moment + lease, caller_label
+    WHERE NOT EXISTS (SELECT FROM aiolocks_tickets o WHERE (o.namespace, o.name) = (space, put_name))
+    AND NOT EXISTS (SELECT FROM aiolocks_reconnects r WHERE r.owner = caller AND r.generation > attempt)
+    RETURNING fence INTO placed;
+END
+$$;
+
+CREATE FUNCTION aiolocks_drop_alone(lock_id integer, space bytea, drop_name bytea, drop_ticket text, OUT dropped bigint)
+LANGUAGE plpgsql AS $$
+DECLARE
+    ignored text := pg_advisory_xact_lock(1634299756, lock_id);
+BEGIN
+    DELETE FROM aiolocks_tickets t WHERE (t.namespace, t.name, t.ticket) = (space, drop_name, drop_ticket)
+    AND NOT EXISTS (SELECT FROM aiolocks_tickets o WHERE (o.namespace, o.name) = (space, drop_name) AND NOT o.granted)
+    RETURNING 0 INTO dropped;
+END
+$$;

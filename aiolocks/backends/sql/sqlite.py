@@ -17,7 +17,7 @@ from ...errors import BackendError, BackendUnavailable
 from ..base import Settings, Target
 from ..watchdog import Watchdog
 from .backend import SqlBackend
-from .database import SQL, Batch, Database, Keys, Row, check_format, read
+from .database import SQL, Batch, Database, Keys, Row, check_format, eviction, read
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ class File:
                         raise
             check_format(self.where, self.fetch("version")[0][0])
             if self.fetch("sqlite_clock")[0][1] > _now():
-                self.step(Batch(""))
+                self.step(eviction({}))
         except BaseException:
             self.close()
             raise
@@ -114,24 +114,24 @@ class File:
             if now < latest:  # the machine has restarted, and every owner with it
                 self._execute("sqlite_sweep", 2**62)
             rows: list[Row] = []
-            for name, ticket in zip(batch.drop.names, batch.drop.tickets, strict=True):
+            for ticket, name in batch.drop.items():
                 if self._execute("sqlite_drop", space, name, ticket).rowcount:
                     rows.append((ticket, 0, False, None, None))
-            kept = list(zip(batch.keep.names, batch.keep.tickets, strict=True))
-            holders = [{"1": space, "2": name, "3": ticket, "4": now + self._lease} for name, ticket in kept]
+            kept = batch.keep
+            holders = [{"1": space, "2": name, "3": ticket, "4": now + self._lease} for ticket, name in kept.items()]
             if connection.executemany(SQL["sqlite_keep_holder"], holders).rowcount == len(kept):
-                rows += [(ticket, 0, True, None, None) for _, ticket in kept]
-                kept = []
-            for name, ticket in kept:
+                rows += [(ticket, 0, True, None, None) for ticket in kept]
+                kept = {}
+            for ticket, name in kept.items():
                 rows += self.fetch("sqlite_keep", space, name, ticket, now + self._lease)
-            for name, ticket, limit in zip(batch.put.names, batch.put.tickets, batch.limits, strict=True):
+            for (ticket, name), limit in zip(batch.put.items(), batch.limits, strict=True):
                 fence = max(fence + 1, wall)
                 rows += self.fetch(
                     "sqlite_put", space, name, ticket, fence, limit, wall, now + self._lease, self._label
                 )
             self._execute("sqlite_set_clock", fence, now)
-            asked, mine = {*batch.keep.tickets, *batch.put.tickets}, f"{batch.owner}:"
-            for name in {*batch.drop.names, *dict(kept), *batch.put.names}:
+            asked, mine = batch.keep | batch.put, f"{batch.owner}:"
+            for name in set((batch.drop | kept | batch.put).values()):
                 if self.fetch("sqlite_crowded", space, name):
                     rows += [
                         row
@@ -154,8 +154,7 @@ class File:
         return list(waiting)
 
     def granted(self, keys: Keys) -> list[Row]:
-        pairs = zip(keys.names, keys.tickets, strict=True)
-        return [row for name, ticket in pairs for row in self.fetch("sqlite_granted", self._namespace, name, ticket)]
+        return [row for key, name in keys.items() for row in self.fetch("sqlite_granted", self._namespace, name, key)]
 
     def has_changed(self) -> bool:
         """Whether another connection has committed since the last call."""

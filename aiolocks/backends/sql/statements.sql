@@ -19,6 +19,12 @@ SELECT * FROM aiolocks_step(
     $11::text::text[], $12::text::bytea[], $13::text::text[], $14::text::integer[], $15
 )
 
+-- name: postgres_put_alone
+SELECT aiolocks_put_alone($1, $2, $3, $4, $5, $6, $7, $8, $9)
+
+-- name: postgres_drop_alone
+SELECT aiolocks_drop_alone($1, $2, $3, $4)
+
 -- name: postgres_granted
 SELECT t.ticket, t.fence FROM aiolocks_tickets t JOIN unnest($2::text::bytea[], $3::text::text[]) s (name, ticket)
 ON (t.namespace, t.name, t.ticket) = ($1, s.name, s.ticket) WHERE t.granted
