@@ -114,22 +114,31 @@ def relay(site):
 
 
 @pytest.fixture
-async def process(site, namespace):
-    """Starts workers, and kills those still running at the end."""
+async def run_python():
+    """Starts Python with these arguments. Whatever still runs at the end is sent `stop`."""
     started = []
 
-    async def process(action, *arguments, lease=30, kind="mutex"):
-        command = [sys.executable, worker.__file__, site.url, namespace, lease, kind, action, *arguments]
-        started.append(
-            await asyncio.create_subprocess_exec(*map(str, command), stdout=asyncio.subprocess.PIPE, cwd=ROOT)
-        )
-        return started[-1]
+    async def run_python(*arguments, stop=signal.SIGKILL, **options):
+        options = {"cwd": ROOT, "stdout": asyncio.subprocess.PIPE, **options}
+        child = await asyncio.create_subprocess_exec(sys.executable, *map(str, arguments), **options)
+        started.append((child, stop))
+        return child
 
-    yield process
-    for child in started:
-        if child.returncode is None:
-            child.kill()
+    yield run_python
+    for child, stop in started:
+        with contextlib.suppress(ProcessLookupError):
+            child.send_signal(stop)
         await child.communicate()
+
+
+@pytest.fixture
+def process(site, namespace, run_python):
+    """Starts workers."""
+
+    def process(action, *arguments, lease=30, kind="mutex"):
+        return run_python(worker.__file__, site.url, namespace, lease, kind, action, *arguments)
+
+    return process
 
 
 @pytest.fixture(autouse=True)

@@ -19,20 +19,12 @@ START = 20  # seconds
 
 
 @pytest.fixture
-async def start(site, namespace):
-    started = []
-
-    async def start(verb, *words, url=site.url, **options):
-        command = [sys.executable, "-m", "aiolocks", verb, "--namespace", namespace, *words]
+def start(site, namespace, run_python):
+    def start(verb, *words, url=site.url, **options):
         environment = {**os.environ, "AIOLOCKS_URL": url}
-        started.append(await asyncio.create_subprocess_exec(*command, env=environment, **{**PIPES, **options}))
-        return started[-1]
+        return run_python("-m", "aiolocks", verb, "--namespace", namespace, *words, env=environment, **PIPES | options)
 
-    yield start
-    for child in started:
-        if child.returncode is None:
-            child.kill()
-        await child.communicate()
+    return start
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import contextlib
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 
@@ -19,22 +20,12 @@ pytestmark = [pytest.mark.heavy, pytest.mark.on("redis")]
 
 
 @pytest.fixture
-async def python(site):
-    started = []
-
-    async def python(*arguments, **environment):
+def python(site, run_python):
+    def python(*arguments, **environment):
         environment = {**os.environ, "AIOLOCKS_URL": site.url, "NO_PROXY": HOST, "no_proxy": HOST, **environment}
-        command = [sys.executable, *map(str, arguments)]
-        started.append(
-            await asyncio.create_subprocess_exec(*command, cwd=ROOT, env=environment, stdout=subprocess.PIPE)
-        )
-        return started[-1]
+        return run_python(*arguments, env=environment, stop=signal.SIGTERM)  # so that a server ends its workers
 
-    yield python
-    for child in started:
-        with contextlib.suppress(ProcessLookupError):
-            child.terminate()
-        await child.communicate()
+    return python
 
 
 @pytest.mark.on("sqlite", "redis", "zookeeper")
@@ -47,20 +38,8 @@ async def test_demo(python, site):
 async def test_the_shop_never_oversells(python, connect, tmp_path):
     (tmp_path / "hat").write_text("40")
     port, rng = free_port(), random.Random(1)
-    server = [
-        "-m",
-        "uvicorn",
-        "examples.shop:app",
-        "--host",
-        HOST,
-        "--port",
-        port,
-        "--workers",
-        3,
-        "--log-level",
-        "error",
-    ]
-    await python(*server, SHOP_FOLDER=str(tmp_path))
+    server = f"-m uvicorn examples.shop:app --host {HOST} --port {port} --workers 3 --log-level error"
+    await python(*server.split(), SHOP_FOLDER=str(tmp_path))
     async with httpx.AsyncClient(base_url=f"http://{HOST}:{port}", trust_env=False, timeout=20) as http:
 
         async def buy(patience=20, item="hat"):
