@@ -49,8 +49,8 @@ class Chore:
             await asyncio.wait([self._task])
 
     def _ended(self, task: "asyncio.Task[None]") -> None:
-        if task.cancelled() and not self._stopped:
+        if task.cancelled():
             # Not at once, or a shutdown that cancels until no task is left would never end.
             task.get_loop().call_later(0.002, self.start)
-        elif not task.cancelled() and (error := task.exception()):
+        elif error := task.exception():
             log.error("the %s task failed", self._name, exc_info=error)

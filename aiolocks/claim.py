@@ -279,5 +279,8 @@ class Claim(Ticket):
                 return session.withdraw_soon(self)
         if session.postponed:
             session.withdraw_postponed()
+        self.withdraw()
+
+    def withdraw(self) -> None:
         self.leaving = True
-        session.backend.withdraw(self)
+        self.session.backend.withdraw(self)

@@ -241,6 +241,5 @@ class Client:
         await session.ask(session.backend.connect, name)
 
     def _forget_closed_loops(self) -> None:
-        for loop, session in list(self._sessions.items()):
-            if loop.is_closed():
-                session.disown("its event loop was closed")
+        for session in list(self._sessions.values()):
+            session.disown_if_loop_closed()

@@ -81,10 +81,8 @@ class Hold:
             return False
         session = claims[0].session
         if session.loop is not asyncio.get_running_loop():
-            if session.loop.is_closed():
-                session.disown("its event loop was closed")
-                return False
-            await session.run(self.release)
+            if not session.disown_if_loop_closed():
+                await session.run(self.release)
             return not self.lost
         for claim in claims:
             claim.leave()
@@ -219,9 +217,7 @@ async def end_block(blocks: Blocks, name: str, error: BaseException | None) -> N
         block.close()
         if session.leaving and error is None and claims[0].reason is None:
             await session.settle(claims)
-    elif session.loop.is_closed():
-        session.disown("its event loop was closed")
-    else:
+    elif not session.disown_if_loop_closed():
         hold._loss()  # reads the clock, which that loop may not have done
         session.loop.call_soon_threadsafe(block.close)
 

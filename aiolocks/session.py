@@ -26,11 +26,12 @@ T = TypeVar("T")
 
 RELEASE_WAIT = 0.9  # seconds that an exit waits for its release's reply
 TICK = 0.05  # one timer watches all those waits
-POSTPONE = 0.002
+POSTPONE = 0.002  # seconds: long enough to meet the next withdrawal, and nobody is kept waiting
 CLOSE_NOTICE = 0.4  # seconds that close gives bodies to stop
-CLOSE_LIMIT = 1.9
+CLOSE_LIMIT = 1.9  # seconds, within the two that `aclose` promises
 HOLDERS_WAIT = 0.75  # seconds that a timeout waits to learn who holds the lock
 HOLDERS_NAMED = 3
+SENTINEL = "aiolocks sentinel"
 
 _all: weakref.WeakSet[Session] = weakref.WeakSet()
 _inherited: list[Session] = []  # kept for ever: finalizing them would act on the parent's sockets
@@ -51,6 +52,19 @@ async def _until(condition: Callable[[], bool], seconds: float) -> None:
     deadline = monotonic() + seconds
     while not condition() and monotonic() < deadline:
         await asyncio.sleep(0.001)
+
+
+async def _other_generators(seconds: float) -> None:
+    """Wait for the application's generators, which are closing too and may need a lock.
+
+    The loop closes each in a task like this one. The wait is bounded, since one may be waiting for our close.
+    """
+    if me := asyncio.current_task():
+        me.set_name(SENTINEL)
+        await asyncio.sleep(0)  # for other sessions' sentinels to say what they are
+        alike = [task for task in asyncio.all_tasks() if type(task.get_coro()) is type(me.get_coro())]
+        if others := [task for task in alike if task.get_name() != SENTINEL]:
+            await asyncio.wait(others, timeout=seconds)
 
 
 class Session:
@@ -109,8 +123,7 @@ class Session:
             self._postponement.cancel()
         claims, self.postponed, self._postponement = self.postponed, [], None
         for claim in claims:
-            claim.leaving = True
-            self.backend.withdraw(claim)
+            claim.withdraw()
 
     async def settle(self, claims: Sequence[Claim]) -> None:
         """Wait until the withdrawals of these claims are answered, but for less than a second."""
@@ -231,10 +244,15 @@ class Session:
             yield
         finally:
             if self in _all:
-                await asyncio.sleep(0)  # the application's generators are closing too, and may need a lock
-                await _until(lambda: all(each.entered and not each.blocks for each in self._claims()), CLOSE_NOTICE)
+                await _other_generators(self.backend.lease)
                 self.close()
                 await self.closed()
+
+    def disown_if_loop_closed(self) -> bool:
+        """A loop that is closed by hand closes no generators, so the session has not heard."""
+        if closed := self.loop.is_closed():
+            self.disown("its event loop was closed")
+        return closed
 
     def disown(self, reason: str) -> None:
         """End every hold without a word to the server or the loop, neither of which is ours to use."""

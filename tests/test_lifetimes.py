@@ -1,7 +1,6 @@
 """One client across event loops, threads and forks."""
 
 import asyncio
-import contextlib
 import gc
 import subprocess
 import sys
@@ -153,14 +152,23 @@ def test_forked_workers_contend_and_leave_their_parents_hold_alone(site, namespa
     assert counter.read_text() == "80"
 
 
-@pytest.mark.on("memory")
-def test_a_loop_closed_by_hand_is_forgotten(client):
-    with contextlib.closing(asyncio.new_event_loop()) as loop:
-        hold = loop.run_until_complete(client.lock("x").acquire())
-        [renewal] = asyncio.all_tasks(loop)
-        renewal._log_destroy_pending = False
-    assert not asyncio.run(hold.release()) and hold.lost
-    assert not client.lock("x").held()
+CLOSING_BY_HAND = """
+import asyncio, importlib, sys, aiolocks
+client = aiolocks.connect(sys.argv[1], namespace=sys.argv[2])
+loop = importlib.import_module(sys.argv[3]).new_event_loop()
+hold = loop.run_until_complete(client.lock("x").acquire())
+loop.close()
+files = [open(sys.executable, "rb", buffering=0) for _ in range(20)]  # these take the descriptors just freed
+assert not asyncio.run(hold.release()) and hold.lost and not client.lock("x").held()
+assert asyncio.run(client.lock("y").acquire(timeout=3)).fence
+assert all(file.read(1) for file in files)
+"""
+
+
+@pytest.mark.on("memory", "sqlite", "redis", "zookeeper", "postgres")
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_a_loop_closed_by_hand_is_forgotten(site, namespace, loop):
+    subprocess.run([sys.executable, "-c", CLOSING_BY_HAND, site.url, namespace, loop], check=True, timeout=30, cwd=ROOT)
 
 
 @pytest.mark.on("memory")
@@ -175,27 +183,59 @@ def test_a_hold_on_a_stopped_loop_neither_hangs_nor_succeeds(client):
 
 
 @pytest.mark.on("redis")
-def test_shutdown_habits(client):
-    async def cleans_up():
-        try:
-            yield
-        finally:
-            async with client.lock("x"):
-                cleaned.append(True)
-
+def test_a_shutdown_that_cancels_until_no_task_is_left_ends(client):
     async def main():
-        async with client.lock("y"):
+        async with client.lock("x") as hold:
             while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
+        return hold.lost
+
+    assert asyncio.run(main()) is False
+    assert asyncio.run(client.names()) == []
+
+
+@pytest.mark.on("redis")
+@pytest.mark.filterwarnings("error::ResourceWarning")
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+@pytest.mark.parametrize("before,inside", [(0, 0), (0, 0.3), (0.05, 0)])
+def test_generators_may_take_locks_as_their_loop_closes(client, run, before, inside):
+    async def cleans_up():
+        try:
+            yield
+        finally:
+            await asyncio.sleep(before)
+            async with client.lock("x"):
+                await asyncio.sleep(inside)
+            cleaned.append(not kept[0].lost)
+
+    def dawdle():  # so that every timer is due at every turn of the loop
+        time.sleep(0.002)
+        asyncio.get_running_loop().call_soon(dawdle)
+
+    async def main():
+        kept.append(await client.lock("by hand").acquire())
         for generator in generators:
             await anext(generator)
+        dawdle()
 
-    for _ in range(30):  # the close may come between any grant and its task's waking
-        generators, cleaned = [cleans_up() for _ in range(6)], []
-        asyncio.run(main())
-        assert len(cleaned) == 6
+    generators, cleaned, kept = [cleans_up() for _ in range(4)], [], []
+    run(main())
+    assert cleaned == [True] * 4
+    assert asyncio.run(client.names()) == []
+
+
+@pytest.mark.on("redis")
+def test_two_clients_do_not_wait_for_each_other_as_their_loop_closes(site, client, namespace):
+    other = aiolocks.connect(site.url, namespace=namespace, lease=3600)
+
+    async def main():
+        return [await client.lock("x").acquire(), await other.lock("y").acquire()]
+
+    began = time.monotonic()
+    assert all(hold.lost for hold in asyncio.run(main()))
+    assert time.monotonic() - began < 10 and asyncio.run(client.names()) == []
 
 
 @pytest.mark.on("redis")
