@@ -182,6 +182,7 @@ class Lock:
             raise
         now = monotonic()
         for claim in claims:
+            del claim.outcome  # only a waiter needs it, and a client may have very many holds
             claim.entered = now
             claim.cancel_on_loss = self._cancel_on_loss
             if self._max_hold != inf:
