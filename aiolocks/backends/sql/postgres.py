@@ -166,7 +166,8 @@ class Postgres(Database):
         return await self._run("postgres_granted", self._namespace, *_arrays(keys))
 
     async def changed(self, quiet: float) -> None:
-        await asyncio.sleep(min(0.002 + quiet / 4, 0.1))
+        # The pause grows slowly, since one waiter's lateness lengthens the pauses of all those behind it.
+        await asyncio.sleep(min(0.002 + quiet / 32, 0.1))
 
     async def sweep(self) -> None:
         await self._run_to_the_end("postgres_sweep")
