@@ -15,13 +15,22 @@ from .helpers import emptied, eventually, is_free, rising, soon
 pytestmark = pytest.mark.heavy
 
 
-async def test_four_processes_of_25_tasks_lose_no_update(process, kind, tmp_path):
-    counter = tmp_path / "counter"
+async def count_in_turn(process, folder, processes, tasks, times, kind="mutex"):
+    """On so long a lease, no renewal makes up for a wake-up that was lost."""
+    counter, total = folder / "counter", processes * tasks * times
     counter.write_text("0")
-    children = [await process("count", counter, 25, 10, kind=kind) for _ in range(4)]
-    assert [await child.wait() for child in children] == [0] * 4
-    fences = list(map(int, (tmp_path / "counter.fences").read_text().split()))
-    assert counter.read_text() == "1000" and len(fences) == 1000 and rising(fences)
+    children = [await process("count", counter, tasks, times, kind=kind, lease=3600) for _ in range(processes)]
+    assert await soon(asyncio.gather(*(child.wait() for child in children)), 60) == [0] * processes
+    fences = list(map(int, (folder / "counter.fences").read_text().split()))
+    assert int(counter.read_text()) == len(fences) == total and rising(fences)
+
+
+async def test_four_processes_of_25_tasks_lose_no_update(process, kind, tmp_path):
+    await count_in_turn(process, tmp_path, 4, 25, 10, kind)
+
+
+async def test_eight_processes_of_one_task_lose_no_wake_up(process, tmp_path):
+    await count_in_turn(process, tmp_path, 8, 1, 100)
 
 
 async def test_a_thousand_cancellations_strand_nothing_and_none_is_swallowed(connect, make):

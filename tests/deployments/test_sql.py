@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import os
 import sqlite3
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 import aiolocks
 from aiolocks.backends.base import Settings
-from aiolocks.backends.sql import postgres
+from aiolocks.backends.sql import postgres, sqlite
 from aiolocks.backends.sql.database import Batch
 
 from ..helpers import Contention, Holder, enqueue, eventually, is_free, soon
@@ -172,6 +173,35 @@ async def test_a_busy_file_blocks_neither_the_loop_nor_the_caller(url, file, ope
     file.execute("UPDATE aiolocks_format SET version = 2")
     with pytest.raises(aiolocks.BackendError, match="format version 2"):
         await open_client(url).names()
+
+
+@pytest.mark.parametrize("pause", [1e-6, 3e-6, 1e-5, 3e-5])
+async def test_polling_goes_on_when_a_pause_ends_before_it_has_begun(url, open_client, monkeypatch, pause):
+    monkeypatch.setattr(sqlite, "FIRST_POLL", pause)  # as on a machine whose processors are all taken
+
+    async def take_turns(lock):
+        for _ in range(150):
+            async with lock:
+                await asyncio.sleep(0)
+
+    clients = [open_client(url, lease=3600) for _ in range(3)]
+    await soon(asyncio.gather(*(take_turns(client.lock("x")) for client in clients)), 30)
+    assert await clients[0].names() == []
+
+
+@pytest.mark.parametrize("log", ["unseen", "never modified"])
+async def test_a_quiet_waiter_is_woken_whatever_the_logs_time_says(url, tmp_path, open_client, monkeypatch, log):
+    holder = open_client(url)
+    async with holder.lock("x"):
+        if log == "unseen":  # SQLite keeps it beside the link's target
+            (tmp_path / "link").symlink_to("locks.db")
+            url = url.replace("locks.db", "link")
+        else:
+            still, stat = os.stat(tmp_path / "locks.db-wal"), os.stat
+            monkeypatch.setattr(os, "stat", lambda path, **k: still if str(path).endswith("-wal") else stat(path, **k))
+        waiter = await enqueue(holder, open_client(url).lock("x"))
+        await asyncio.sleep(0.3)
+    assert await (await soon(waiter)).release()
 
 
 async def test_tickets_from_before_a_reboot_are_void(url, file, open_client):

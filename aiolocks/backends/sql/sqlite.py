@@ -6,10 +6,10 @@ import sqlite3
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -44,6 +44,7 @@ class File:
         self._lease = round(settings.lease * 1e6)
         self._connection: sqlite3.Connection | None = None
         self._seen: object = None
+        self._written = self._unwritten = 0  # the log's time, and how many looks have found it the same
         self._inode: int | None = None
         with _forking:
             _files.add(self)
@@ -156,6 +157,20 @@ class File:
     def granted(self, keys: Keys) -> list[Row]:
         return [row for key, name in keys.items() for row in self.fetch("sqlite_granted", self._namespace, name, key)]
 
+    def may_have_changed(self) -> bool:
+        """A guess from the log's time of writing, at a fraction of the cost of asking SQLite.
+
+        That time is coarse, and is set before the commit shows. So the guess is yes for a few looks
+        after it moves, and now and then in any case.
+        """
+        try:
+            written = os.stat(f"{self._path}-wal").st_mtime_ns
+        except OSError:
+            return True
+        self._unwritten = self._unwritten + 1 if written == self._written else 0
+        self._written = written
+        return self._unwritten < 4 or self._unwritten % 20 == 0
+
     def has_changed(self) -> bool:
         """Whether another connection has committed since the last call."""
         before, self._seen = self._seen, self.fetch("PRAGMA data_version")
@@ -195,7 +210,9 @@ class Sqlite(Database):
         self.watchdog = Watchdog(lambda: False, lambda: None)  # a file does not go dark
         self._file = file
         self._loop = asyncio.get_running_loop()
-        self._jobs: SimpleQueue[tuple[Callable[[], Any] | None, asyncio.Future[Any]] | None] = SimpleQueue()
+        # Not a SimpleQueue: in Python 3.11, its `get` waits for ever if a short timeout passes too soon.
+        self._jobs: deque[tuple[Callable[[], Any] | None, asyncio.Future[Any]]] = deque()
+        self._bell = threading.Lock()  # released to wake the thread
         threading.Thread(target=self._work, name="aiolocks sqlite", daemon=True).start()
 
     @classmethod
@@ -212,21 +229,17 @@ class Sqlite(Database):
         """Runs the jobs. Between them, while someone awaits a change, it looks for one."""
         watcher: asyncio.Future[None] | None = None
         pause = next_look = 0.0
-        while not self._loop.is_closed():
+        while (self.error is None or self._jobs) and not self._loop.is_closed():
             if watcher is not None and time.monotonic() >= next_look:
                 pause = min(pause * 1.5, LAST_POLL)
                 next_look = time.monotonic() + pause
-                with suppress(BackendError):
-                    if watcher.done() or self._file.run(self._file.has_changed):
-                        self._answer(watcher.set_result, None)
-                        watcher = None
-            try:
-                item = self._jobs.get(timeout=max(0, next_look - time.monotonic()) if watcher else 1)
-            except Empty:
+                if watcher.done() or self._look(quiet=pause == LAST_POLL):
+                    self._answer(watcher.set_result, None)
+                    watcher = None
+            if not self._jobs:
+                self._bell.acquire(timeout=max(0, next_look - time.monotonic()) if watcher else 1)
                 continue
-            if item is None:
-                break
-            job, future = item
+            job, future = self._jobs.popleft()
             pause = FIRST_POLL
             next_look = min(next_look, time.monotonic() + pause) if watcher else time.monotonic() + pause
             if job is None:
@@ -239,6 +252,16 @@ class Sqlite(Database):
         with self._file.mutex:
             self._file.close()
 
+    def _look(self, quiet: bool) -> bool:
+        try:
+            return (not quiet or self._file.may_have_changed()) and self._file.run(self._file.has_changed)
+        except BackendError:  # renewals meet it too, and report it
+            return False
+
+    def _ring(self) -> None:
+        if self._bell.locked():
+            self._bell.release()
+
     def _answer(self, settle: Any, value: object) -> None:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(lambda: settle.__self__.done() or settle(value))
@@ -247,7 +270,8 @@ class Sqlite(Database):
         if self.error is not None:
             raise self.error.about(None)
         future: asyncio.Future[T] = self._loop.create_future()
-        self._jobs.put((job, future))
+        self._jobs.append((job, future))
+        self._ring()
         return await future
 
     async def step(self, batch: Batch) -> Sequence[Row]:
@@ -268,7 +292,7 @@ class Sqlite(Database):
     def abort(self, error: BackendError | None = None) -> None:
         if self.error is None:
             self.error = error = error or BackendUnavailable(f"{self._file.where}: closed")
-            self._jobs.put(None)
+            self._ring()
             self.on_lost(error)
 
     def fileno(self) -> int:
