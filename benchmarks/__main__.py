@@ -2,11 +2,11 @@ import argparse
 
 from tests.lab import sites
 
-from . import peers, report, scale, wide
+from . import peers, release, report, scale, wide
 from .contenders import PEERS
 
 BACK_ENDS = ["redis", "redlock", "zookeeper", "postgres", "sqlite", "memory"]
-PARTS = {"peers": list(PEERS), "wide": [*BACK_ENDS, "cluster"], "scale": BACK_ENDS}
+PARTS = {"peers": list(PEERS), "wide": [*BACK_ENDS, "cluster"], "scale": BACK_ENDS, "release": release.SITES}
 
 
 def main():
@@ -15,10 +15,17 @@ def main():
     parser.add_argument("--sites", nargs="+", choices=[*PEERS, "memory"])
     parser.add_argument("--seconds", type=float, default=1.5)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--workloads", nargs="+", choices=release.WORKLOADS, help="for the part `release`")
     options = parser.parse_args()
     for part in options.parts:
+        names = [name for name in options.sites or PARTS[part] if name in PARTS[part]]
+        if part == "release":
+            text = release.compare(names, options.workloads or list(release.WORKLOADS), options.seconds, options.rounds)
+            if not options.sites and not options.workloads:
+                report.publish(part, text)
+            continue
         results = {}
-        for name in filter(PARTS[part].__contains__, options.sites or PARTS[part]):
+        for name in names:
             with sites.running(name, **({"tuned": True} if name == "zookeeper" else {})) as site:
                 if part == "peers":
                     results[name] = peers.compare(site, options.seconds, options.rounds)

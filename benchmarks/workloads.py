@@ -30,6 +30,7 @@ SOLO = Workload("solo", 1, 1)
 FAN = Workload("fan", 1, 64)
 HOT = Workload("hot", 4, 8, one_name=True, hold=0)
 BUSY = Workload("busy", 4, 4, one_name=True, hold=0.001, rest=0.005)
+WORKERS = Workload("workers", 16, 1, one_name=True, hold=0)
 MAIN = [SOLO, FAN, HOT, BUSY]
 
 
