@@ -23,6 +23,7 @@ lint: .venv/with-test
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	.venv/bin/lint-imports --no-cache
 
 bench: .venv/with-bench
 	$(RUN) tests.lab.install

@@ -1,4 +1,4 @@
-"""Tasks that belong to aiolocks and not to the caller that happened to start them."""
+"""Tasks that belong to aiolocks, and not to the caller that happened to cause them."""
 
 import asyncio
 import logging
@@ -6,9 +6,10 @@ from collections.abc import Callable, Coroutine
 from contextvars import Context
 from typing import Any, TypeVar
 
-T = TypeVar("T")
+from . import timing
+from .observers import log
 
-log = logging.getLogger("aiolocks")
+T = TypeVar("T")
 
 
 def spawn(work: Coroutine[Any, Any, T], name: str) -> "asyncio.Task[T]":
@@ -23,10 +24,7 @@ def resolve(future: "asyncio.Future[T]", value: T) -> None:
 
 
 class Chore:
-    """A task that runs while there is work for it, and that only `stop` can stop.
-
-    The end of `asyncio.run` cancels every task, while holders still need renewals and withdrawals.
-    """
+    """A task that only `stop` can stop: the end of `asyncio.run` cancels every task, while locks are still in use."""
 
     def __init__(self, work: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
         self._work = work
@@ -39,10 +37,6 @@ class Chore:
             self._task = spawn(self._work(), self._name)
             self._task.add_done_callback(self._ended)
 
-    def restart(self) -> None:
-        if self._task is not None:
-            self._task.cancel()
-
     async def stop(self) -> None:
         self._stopped = True
         if self._task is not None and self._task.cancel():
@@ -51,6 +45,6 @@ class Chore:
     def _ended(self, task: "asyncio.Task[None]") -> None:
         if task.cancelled():
             # Not at once, or a shutdown that cancels until no task is left would never end.
-            task.get_loop().call_later(0.002, self.start)
+            task.get_loop().call_later(timing.GLANCE, self.start)
         elif error := task.exception():
-            log.error("the %s task failed", self._name, exc_info=error)
+            log(logging.ERROR, "the %s task failed", self._name, error=error)

@@ -1,34 +1,28 @@
 """`connect`, and the client that it returns."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import inspect
-import os
+import logging
 import re
-import socket
 import string
-from asyncio import get_running_loop
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from contextlib import suppress
 from typing import Any, ParamSpec, Self, TypeVar
 
-from . import arguments, backends
+from . import arguments, backends, timing
 from .arguments import MAX_NAME_BYTES, Duration
-from .backends.base import Settings
-from .background import log
-from .errors import BackendUnavailable, ClientClosed, LockLost, Unsupported
+from .errors import BackendUnavailable, LockLost
 from .hold import Hold
 from .locks import Lock, RWLock
-from .session import Session
+from .observers import log
+from .runtime.sessions import Sessions
 from .tickets import UNLIMITED, Kind, Queue
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def connect(target: object, *, lease: Duration = 30, namespace: str = "aiolocks", label: str | None = None) -> Client:
+def connect(target: object, *, lease: Duration = 30, namespace: str = "aiolocks", label: str | None = None) -> "Client":
     """Make a client. It does no I/O until it is entered or first used.
 
     `target` is a URL, a `redis.asyncio` client, or a list of those for Redlock. `lease` is how long
@@ -41,12 +35,10 @@ class Client:
     """Hands out locks. One client serves any number of tasks, event loops, threads and forks."""
 
     def __init__(self, target: object, *, lease: Duration, namespace: str, label: str | None) -> None:
-        self._sessions: dict[asyncio.AbstractEventLoop, Session] = {}
-        self._closed = False
-        self._lease = arguments.lease(lease)
-        self._namespace = arguments.text("namespace", namespace, most=255, empty=True)
-        self._label = None if label is None else arguments.text("label", label, empty=True)
-        self._target = backends.parse(target, self._namespace)
+        seconds = arguments.lease(lease)
+        namespace = arguments.text("namespace", namespace, most=255, empty=True)
+        label = None if label is None else arguments.text("label", label, empty=True)
+        self._sessions = Sessions(backends.parse(target, namespace), seconds, namespace, label)
 
     def lock(
         self,
@@ -57,7 +49,7 @@ class Client:
         cancel_on_loss: bool = True,
     ) -> Lock:
         """A mutex. A hold is lost after `max_hold`; a loss cancels the body, unless told not to."""
-        return Lock(self, (self._name(name),), "mutex", 1, timeout, max_hold, cancel_on_loss)
+        return Lock(self._sessions, (self._name(name),), "mutex", 1, timeout, max_hold, cancel_on_loss)
 
     def rwlock(
         self,
@@ -70,8 +62,8 @@ class Client:
         """A read-write lock. Its `write` side is the same lock as `lock(name)`."""
         names = (self._name(name, "read"),)
         return RWLock(
-            Lock(self, names, "read", UNLIMITED, timeout, max_hold, cancel_on_loss),
-            Lock(self, names, "write", 1, timeout, max_hold, cancel_on_loss),
+            Lock(self._sessions, names, "read", UNLIMITED, timeout, max_hold, cancel_on_loss),
+            Lock(self._sessions, names, "write", 1, timeout, max_hold, cancel_on_loss),
         )
 
     def semaphore(
@@ -85,7 +77,7 @@ class Client:
     ) -> Lock:
         """A lock that admits `limit` holders."""
         names = (self._name(name, "semaphore"),)
-        return Lock(self, names, "semaphore", arguments.limit(limit), timeout, max_hold, cancel_on_loss)
+        return Lock(self._sessions, names, "semaphore", arguments.limit(limit), timeout, max_hold, cancel_on_loss)
 
     def lock_all(
         self,
@@ -97,7 +89,7 @@ class Client:
     ) -> Lock:
         """The mutexes of all these names or of none, free of deadlock in any order."""
         ordered = tuple(map(self._name, arguments.names(names)))
-        return Lock(self, ordered, "mutex", 1, timeout, max_hold, cancel_on_loss)
+        return Lock(self._sessions, ordered, "mutex", 1, timeout, max_hold, cancel_on_loss)
 
     def locked(
         self,
@@ -148,60 +140,49 @@ class Client:
             try:
                 async with lock as hold:
                     return await work(hold)
-            except LockLost:
-                if hold is None or not hold.lost:
+            except (LockLost, ExceptionGroup) as error:  # a child task's `check` raises inside a group
+                others = isinstance(error, ExceptionGroup) and error.split(LockLost)[1]
+                if hold is None or not hold.lost or others:
                     raise
             except BackendUnavailable as error:
                 if hold is not None:
                     raise
-                log.warning("still standing for leader: %s", error)
-                await asyncio.sleep(0.1)
+                log(logging.WARNING, "still standing for leader: %s", error)
+                await asyncio.sleep(timing.LONGEST_BACKOFF)
 
     async def inspect(self, name: str) -> Queue:
         """Who holds the name and who waits for it."""
         name = self._name(name)
-        session = self._session(name)
-        return Queue.of(name, await session.ask(lambda: session.backend.entries(name), name))
+        session = self._sessions.current(name)
+        return Queue.of(name, await session.questions.ask(lambda: session.backend.entries(name), name))
 
     async def names(self, prefix: str = "") -> list[str]:
         """The names that have tickets, sorted."""
         prefix = arguments.text("prefix", prefix, empty=True)
-        session = self._session()
-        return sorted(await session.ask(lambda: session.backend.names(prefix)))
+        session = self._sessions.current()
+        return sorted(await session.questions.ask(lambda: session.backend.names(prefix)))
 
     async def force_release(self, name: str) -> int:
         """Evict the holders and return how many. They hear within a third of their lease."""
         # Listed first and evicted by identity, so that a repeated request spares their successors.
         queue = await self.inspect(name)
         if queue.holders:
-            session = self._session(name)
-            await session.ask(lambda: session.backend.evict(queue.name, queue.holders), name)
+            session = self._sessions.current(name)
+            await session.questions.ask(lambda: session.backend.evict(queue.name, queue.holders), name)
         return len(queue.holders)
 
     async def aclose(self) -> None:
-        """Tell the holders, fail the waiters, withdraw every ticket and disconnect, within 2 s."""
-        import anyio  # here, to keep it out of `import aiolocks`
-
-        self._closed = True
-        self._forget_closed_loops()
-        sessions = list(self._sessions.values())
-        for session in sessions:
-            if session.loop is get_running_loop():
-                session.close()
-            else:
-                with suppress(RuntimeError):  # that loop has just closed
-                    session.loop.call_soon_threadsafe(session.close)
-        with anyio.CancelScope(shield=True):
-            await asyncio.gather(*(session.closed() for session in sessions if session.loop.is_running()))
+        """Tell the holders, fail the waiters, withdraw every ticket and disconnect. It gives up on a silent server."""
+        await self._sessions.close()
 
     async def __aenter__(self) -> Self:
         """Connect now. This also reopens a closed client, as an app's second start-up needs."""
-        self._closed = False
+        self._sessions.closed = False
+        session = self._sessions.current()
         try:
             await self._connect()
         except BaseException:
-            if session := self._sessions.get(get_running_loop()):
-                session.close_if_idle()
+            session.close_if_idle()
             raise
         return self
 
@@ -209,37 +190,16 @@ class Client:
         await self.aclose()
 
     def __repr__(self) -> str:
-        return f"<Client {self._target.where} namespace={self._namespace!r}{' closed' * self._closed}>"
-
-    def __del__(self) -> None:
-        for loop, session in list(getattr(self, "_sessions", {}).items()):
-            with suppress(RuntimeError):  # that loop has closed
-                loop.call_soon_threadsafe(session.orphan)
+        sessions = self._sessions
+        return f"<Client {sessions.target.where} namespace={sessions.namespace!r}{' closed' * sessions.closed}>"
 
     def _name(self, name: str, kind: Kind = "mutex") -> str:
         if not (type(name) is str and 0 < len(name) <= MAX_NAME_BYTES and name.isascii()):
             name = arguments.text("name", name)
-        target = self._target
-        if target.mutex_only and kind != "mutex":
-            raise Unsupported("Redlock offers mutexes only, since its servers share no queue", name=name)
-        if target.check_name is not None:
-            target.check_name(name)
+        if (check := self._sessions.target.check) is not None:
+            check(name, kind)
         return name
 
-    def _session(self, name: str | None = None) -> Session:
-        if self._closed:
-            raise ClientClosed("the client was closed", name=name)
-        session = self._sessions.get(get_running_loop())
-        if session is None:
-            self._forget_closed_loops()
-            label = f"{socket.gethostname()}:{os.getpid()}" if self._label is None else self._label
-            session = Session(self._target, Settings(self._lease, self._namespace, label), self._sessions)
-        return session
-
     async def _connect(self, name: str | None = None) -> None:
-        session = self._session(name)
-        await session.ask(session.backend.connect, name)
-
-    def _forget_closed_loops(self) -> None:
-        for session in list(self._sessions.values()):
-            session.disown_if_loop_closed()
+        session = self._sessions.current(name)
+        await session.questions.ask(session.backend.connect, name)

@@ -128,4 +128,4 @@ async def test_names_is_right_with_a_hundred_thousand(connect):
     assert not any(hold.lost for hold in holds)
     for hold in holds:
         await hold.release()
-    await eventually(lambda: not client._session().leaving, 60)
+    await eventually(lambda: not client._sessions.current().machine.tickets, 60)

@@ -106,11 +106,15 @@ async def test_a_loss_ends_every_block_on_the_ticket(connect):
 
 
 @pytest.mark.on("memory")
-async def test_several_open_blocks_cannot_end_in_another_task(connect):
-    lock = (await connect()).rwlock("x").read
+async def test_exits_by_hand_in_a_stranger_task_end_nothing_early_and_all_in_the_end(connect):
+    client = await connect()
+    lock = client.rwlock("x").read
     for _ in range(2):
         await asyncio.create_task(lock.__aenter__())
-    with pytest.raises(RuntimeError, match="2 are open"):
+    for left in (2, 0):
+        await lock.__aexit__(None, None, None)
+        assert len((await client.inspect("x")).holders) == left
+    with pytest.raises(RuntimeError, match="no block"):
         await lock.__aexit__(None, None, None)
 
 
@@ -148,8 +152,7 @@ async def test_an_abandoned_generators_block_strands_nothing(connect):
 
     await anext(generator := rows())
     async with lock as hold:
-        with pytest.raises(RuntimeError, match="2 are open"):
-            await asyncio.ensure_future(generator.aclose())
+        await asyncio.ensure_future(generator.aclose())
         hold.check()
     assert not await lock.is_locked()
 

@@ -70,10 +70,11 @@ async def test_expiring(connect, seed):
         mortal = await connect(lease=1)
         await model.wander(rng, [survivor, mortal], 20)
         # Its process dies, as far as the server can tell.
-        for session in list(mortal._sessions.values()):
-            session.backend.withdraw = lambda ticket: ticket.withdrawn()
-            if hasattr(session.backend, "session"):
-                session.backend.session.link.hang_up()
+        for session in list(mortal._sessions.by_loop.values()):
+            session.backend.send = lambda batch: None
+            if hasattr(session.backend, "link"):
+                session.backend.link.hang_up()
+                session.backend.link.disown()
         doomed = [ticket for ticket in model.queue if ticket[0] is mortal]
         for ticket in reversed(doomed):
             await model.withdraw(ticket)

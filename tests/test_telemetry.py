@@ -16,7 +16,7 @@ from .helpers import forever, is_free
 
 @pytest.mark.on("memory")
 async def test_spans_and_metrics(connect, monkeypatch):
-    assert (await connect())._session().telemetry is None
+    assert (await connect())._sessions.current().reports.telemetry is None
     spans, reader, tracing = InMemorySpanExporter(), InMemoryMetricReader(), TracerProvider()
     tracing.add_span_processor(SimpleSpanProcessor(spans))
     monkeypatch.setattr(trace, "_TRACER_PROVIDER", tracing)  # the public setters cannot be undone

@@ -1,16 +1,22 @@
-"""From a `connect` target to its back end. A driver is imported only when a target needs it."""
+"""From a `connect` target to its back end, and all that another package needs in order to add one.
 
+A driver is imported only when a target needs it.
+"""
+
+from collections.abc import Callable
 from importlib import import_module
 
-from .base import Target
+from ..core.protocol import Backend, Batch, Granted, Listener, Queued, Result, Settings, Target, Ticket, Word
+from ..tickets import UNLIMITED, count_granted
+from .link import Connection, Linked
+
+__all__ = [
+    "UNLIMITED", "Backend", "Batch", "Connection", "Granted", "Linked", "Listener", "Queued", "Result", "Settings",
+    "Target", "Ticket", "Word", "count_granted",
+]  # fmt: skip
 
 _MODULES = {
-    "redis": "redis",
-    "rediss": "redis",
-    "unix": "redis",
-    "redis+sentinel": "redis",
-    "redis+cluster": "redis",
-    "redlock": "redis",
+    **dict.fromkeys(["redis", "rediss", "unix", "redis+sentinel", "redis+cluster", "redlock"], "redis"),
     "zookeeper": "zookeeper",
     "postgresql": "sql.postgres",
     "postgres": "sql.postgres",
@@ -20,17 +26,25 @@ _MODULES = {
 
 
 def parse(target: object, namespace: str) -> Target:
-    module = "redis"  # the only back end that takes clients and lists
+    scheme = "redis"  # the only back end that takes clients and lists
     if isinstance(target, str):
         scheme, separator, rest = target.strip().partition("://")
-        scheme = scheme.lower()
-        if scheme.startswith(("postgres", "sqlite")):
+        scheme = scheme.lower() if separator else ""
+        if scheme.startswith(("postgres+", "postgresql+", "sqlite+")):
             scheme = scheme.partition("+")[0]  # SQLAlchemy's URLs name a driver
-        if not separator or scheme not in _MODULES:
-            # What does not look like a scheme may be a password.
-            found = f", not {scheme}://" if separator and scheme.replace("+", "").isalnum() else ""
-            known = ", ".join(f"{scheme}://" for scheme in _MODULES)
-            raise ValueError(f"the URL's scheme must be one of {known}{found}")
-        module, target = _MODULES[scheme], f"{scheme}://{rest}"
-    parsed: Target = import_module(f"{__name__}.{module}").parse(target, namespace)
-    return parsed
+        target = f"{scheme}://{rest}"
+    parser: Callable[[object, str], Target]
+    parser = import_module(f"{__name__}.{_MODULES[scheme]}").parse if scheme in _MODULES else _registered(scheme)
+    return parser(target, namespace)
+
+
+def _registered(scheme: str) -> Callable[[object, str], Target]:
+    from importlib.metadata import entry_points  # slow to import
+
+    others = entry_points(group="aiolocks.backends")
+    if scheme not in others.names:
+        found = f", not {scheme}://" if scheme.replace("+", "").isalnum() else ""  # else it may be a password
+        known = ", ".join(f"{each}://" for each in [*_MODULES, *sorted(others.names)])
+        raise ValueError(f"the URL's scheme must be one of {known}{found}")
+    parser: Callable[[object, str], Target] = others[scheme].load()
+    return parser

@@ -1,96 +1,136 @@
 """One connection to a server, dialled again for as long as there is work for it."""
 
 import asyncio
+import logging
 import os
 import random
 import socket
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from time import monotonic
-from typing import Generic, Protocol, TypeVar
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from functools import partial
+from math import inf
+from typing import Any, Generic, Protocol, TypeVar
 
-from ..background import log, resolve, spawn
+from .. import clock, timing
+from ..background import resolve, spawn
+from ..core.protocol import Backend, Listener, Settings
 from ..errors import BackendError, BackendUnavailable
+from ..observers import log
 from .watchdog import Watchdog
 
-DIAL_LIMIT = 4.0  # seconds for one attempt, and for all of them before first contact
 
+class Connection:
+    def __init__(self) -> None:
+        self.error: BackendError | None = None  # why it has ended
+        self.watchdog: Watchdog | None = None  # if it can go dark
+        self.link: Link[Any] | None = None  # while it is in use
+        self._replies: dict[asyncio.Future[Any], None] = {}
+        self._bug: Exception | None = None
 
-class Connection(ABC):
-    error: BackendError | None = None  # why it has ended
-    on_lost: Callable[[BackendError], None]
-    watchdog: Watchdog
+    async def reply_to(self, request: Callable[[Callable[[Any], None]], None]) -> Any:
+        """Await a request that takes a callback. It fails if the connection ends."""
+        if self.error is None:
+            self._replies[reply := asyncio.get_running_loop().create_future()] = None
+            try:
+                request(partial(resolve, reply))
+                await reply
+            finally:
+                del self._replies[reply]
+        if self.error is not None:
+            raise self._bug or self.error.about(None)
+        return reply.result()
 
-    @abstractmethod
+    def crash(self, bug: Exception) -> None:
+        self._bug = bug  # in a handshake, it is raised there
+        if self.link is not None:
+            self.link.listener.crashed(bug)
+        self.abort()
+
     def abort(self, error: BackendError | None = None) -> None:
-        """Drop it now, fail its requests, and call `on_lost`."""
+        """Drop it now. Call this also when the other side has."""
+        if self.error is None:
+            self.error = error or BackendUnavailable("the connection was closed")
+            if self.watchdog is not None:
+                self.watchdog.stop()
+            self.shut()
+            for reply in self._replies:
+                resolve(reply, None)
+            if self.link is not None:
+                self.link.lost(self.error)
 
-    @abstractmethod
+    def shut(self) -> None:
+        """Free what it has."""
+
     def fileno(self) -> int:
-        """Its socket, or -1."""
+        """Its socket, which a forked child must be kept from, or -1."""
+        return -1
 
 
 C = TypeVar("C", bound=Connection)
 T = TypeVar("T")
 
 
-class Owner(Protocol[C]):
+class Dialler(Protocol[C]):
     """The back end's side of a link."""
 
     lease: float
+    listener: Listener
 
     async def dial(self, attempt: int) -> C:
         """Connect and shake hands, or raise BackendError or OSError. Attempts are numbered, to pick a host."""
 
-    def needs_link(self) -> bool: ...
+    def link_up(self, connection: C) -> None:
+        """This is the connection that will be used."""
 
-    def link_up(self, connection: C) -> None: ...
-
-    def link_down(self) -> None: ...
-
-    def link_failed(self, error: BackendError) -> None:
-        """Waiting will not help: the server refuses, or has never been reached."""
+    def lanes(self) -> Iterable[Hashable]:
+        """Those that depend on this link."""
 
 
 class Link(Generic[C]):
     """A connection begun during an outage may hang long after it. So while the oldest attempt is
     given time, a second is restarted at short intervals, each time on the next host."""
 
-    def __init__(self, owner: Owner[C], where: str, hosts: int = 1) -> None:
+    def __init__(self, dialler: Dialler[C], where: str, hosts: int = 1) -> None:
         self.connection: C | None = None
         self.error: BackendError | None = None  # why there is no connection
         self.contacted = False
-        self._owner = owner
         self.where = where
+        self.listener = dialler.listener
+        self._dialler = dialler
         self._hosts = hosts
         self._loop = asyncio.get_running_loop()
         self._attempts: list[asyncio.Task[None]] = []
-        self._timer: asyncio.TimerHandle | None = None  # for the next attempt; set throughout dialling
-        self._waiters: set[asyncio.Future[BackendError | None]] = set()
+        self._timer: asyncio.Handle | None = None  # for the next attempt; set throughout dialling
+        self._waiters: list[asyncio.Future[BackendError | None]] = []
         self._dialled = random.randrange(hosts)
-        self._began = self._connected = self._handshake = 0.0
-        self._tries = self._refusals = 0
-        self._stalls = 0
-        self._closed = False
+        self._began = self._handshake = 0.0
+        self._connected = self._failed = -inf
+        self._tries = self._refusals = self._stalls = 0
+        self._wanted = self._closed = False
 
-    def want(self) -> None:
-        if self.connection is None and self._timer is None and not self._closed:
-            self._began, self._tries, self._refusals = monotonic(), 0, 0
-            flapping = self._began - self._connected < 0.05
-            self._schedule(0.02 if flapping else 0)
+    def get(self) -> C | None:
+        """The connection, or None while it is dialled. Dialling goes on for as long as somebody keeps asking."""
+        if self.connection is None:
+            self._wanted = True
+            if self._timer is None and not self._closed:
+                self._began, self._tries, self._refusals = clock.now(), 0, 0
+                self._schedule(
+                    timing.RETRY if self._began - max(self._connected, self._failed) < timing.FLAPPING else 0
+                )
+        return self.connection
 
     async def call(self, request: Callable[[C], Awaitable[T]], deadline: float | None = None) -> T:
         """Make a request that is safe to repeat, waiting out an outage until `deadline`, or for a lease."""
-        deadline = deadline or monotonic() + self._owner.lease
+        deadline = deadline or clock.now() + self._dialler.lease
         while True:
             connection = await self.ready(deadline)
             try:
                 return await request(connection)
             except BackendUnavailable:
-                if monotonic() >= deadline:
+                if clock.now() >= deadline:
                     raise
                 if connection is self.connection:
-                    await asyncio.sleep(0.02)
+                    await asyncio.sleep(timing.RETRY)
 
     async def ready(self, deadline: float | None = None) -> C:
         while self.connection is None:
@@ -100,13 +140,13 @@ class Link(Generic[C]):
     async def reach(self, deadline: float | None = None) -> None:
         """Wait for the next handshake to succeed."""
         waiter: asyncio.Future[BackendError | None] = self._loop.create_future()
-        self._waiters.add(waiter)
-        self.want()
-        patience = deadline - monotonic() if deadline else self._owner.lease
+        self._waiters.append(waiter)
+        self.get()
+        patience = deadline - clock.now() if deadline else self._dialler.lease
         try:
             await asyncio.wait([waiter], timeout=patience if self.contacted else None)
         finally:
-            self._waiters.discard(waiter)
+            self._waiters.remove(waiter)
         if error := (waiter.result() if waiter.done() else self.error or self._silence()):
             raise error.about(None)
 
@@ -114,19 +154,24 @@ class Link(Generic[C]):
         """End a connection that has done its work. That is no loss, and nothing is dialled."""
         connection, self.connection = self.connection, None
         if connection is not None:
-            connection.on_lost = lambda error: None
+            connection.link = None
             connection.abort()
 
     def drop(self, why: str) -> None:
         if self.connection is not None:
             self.connection.abort(BackendUnavailable(f"{self.where}: {why}"))
 
+    def lost(self, error: BackendError) -> None:
+        self.connection, self.error = None, error
+        self.listener.changed()
+        self._loop.call_soon(log, logging.INFO, "lost the connection: %s", error)
+
     async def close(self) -> None:
         self._closed = True
         attempts = self._stop_dialling()
         self.hang_up()
         if attempts:
-            await asyncio.wait(attempts, timeout=0.2)
+            await asyncio.wait(attempts, timeout=timing.FAREWELL)
         await asyncio.sleep(0)  # transports close their sockets on the next turn
 
     def disown(self) -> None:
@@ -142,7 +187,10 @@ class Link(Generic[C]):
     def _schedule(self, delay: float) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = self._loop.call_later(delay, self._attempt, monotonic() + delay)
+        due = clock.now() + delay
+        self._timer = (
+            self._loop.call_later(delay, self._attempt, due) if delay else self._loop.call_soon(self._attempt, due)
+        )
 
     def _stop_dialling(self) -> list[asyncio.Task[None]]:
         if self._timer is not None:
@@ -153,11 +201,14 @@ class Link(Generic[C]):
         return attempts
 
     def _attempt(self, due: float) -> None:
-        self._began += monotonic() - due  # time in which the loop was blocked is not the server's
-        if self._closed or (self._tries and not self._waiters and not self._owner.needs_link()):
+        self._began += clock.now() - due  # time in which the loop was blocked is not the server's
+        if self._tries:
+            self._wanted = False
+            self.listener.changed()  # which asks again for the connections that tickets need
+        if self._closed or not (self._wanted or self._waiters):
             self._stop_dialling()
             return
-        if not self.contacted and monotonic() - self._began > DIAL_LIMIT:
+        if not self.contacted and clock.now() - self._began > timing.FIRST_ANSWER:
             return self._fail(self.error or self._silence())
         self._attempts = [attempt for attempt in self._attempts if not attempt.done()]
         if len(self._attempts) == 2:
@@ -166,44 +217,46 @@ class Link(Generic[C]):
         self._dialled += 1
         self._attempts.append(spawn(self._dial(self._dialled), "dial"))
         if self.contacted:
-            # An outage of a third of the lease leaves a sixth in which to get back.
-            pause = max(self._owner.lease / 16, 3 * self._handshake) * (1 if self._tries < 8 else 2)
+            pause = max(timing.REDIAL * self._dialler.lease, 3 * self._handshake) * (1 if self._tries < 8 else 2)
         else:
-            pause = 0.25 * (1 + self._tries // self._hosts) if self._hosts > 1 else 1
-        self._schedule(min(pause, 0.7 if self._hosts > 1 else 0.45))
+            pause = timing.LONGEST_BACKOFF * (1 + self._tries // self._hosts) if self._hosts > 1 else inf
+        self._schedule(min(pause, timing.LONGEST_REDIAL * (1.5 if self._hosts > 1 else 1)))
 
     async def _dial(self, number: int) -> None:
-        began = monotonic()
-        me = asyncio.current_task()
+        began, me = clock.now(), asyncio.current_task()
         try:
-            async with asyncio.timeout(DIAL_LIMIT):
-                connection = await self._owner.dial(number)
+            async with asyncio.timeout(timing.FIRST_ANSWER):
+                connection = await self._dialler.dial(number)
             if connection.error is not None:  # it ended during the handshake's last wait
                 raise connection.error
-        except Exception as cause:  # any kind of thing may answer at a wrong address
+            if me not in self._attempts:  # its cancellation was swallowed on the way
+                return connection.abort()
+            self._attempts.remove(me)
+            self._connect(connection, clock.now() - began)
+        except (BackendError, OSError) as cause:
             if me in self._attempts:
                 self._attempts.remove(me)
                 self._attempt_failed(cause)
-            return
-        if me not in self._attempts:  # its cancellation was swallowed on the way
-            return connection.abort()
-        self._attempts.remove(me)
+        except Exception as bug:
+            self.listener.crashed(bug)
+
+    def _connect(self, connection: C, handshake: float) -> None:
         self._stop_dialling()
         if self.error is not None and self.contacted:
-            log.info("connected to %s again", self.where)
-        now = monotonic()
-        self._handshake = now - began
+            self._loop.call_soon(log, logging.INFO, "connected to %s again", self.where)
         # A server that keeps outlasting our patience is slow, not dark: give it more.
-        self._stalls = min(self._stalls + 1, 4) if now - self._connected < 30 else 0
-        patience = min(self._owner.lease / 10, 0.4 * 2**self._stalls)
-        connection.watchdog.set_patience(max(patience, min(self._handshake, 1) / 2))
-        connection.on_lost = self._lost
-        self.connection, self.error, self.contacted, self._connected = connection, None, True, now
-        self._owner.link_up(connection)
+        self._stalls = min(self._stalls + 1, 4) if clock.now() - self._connected < timing.STEADY else 0
+        self.connection, self.error, self.contacted = connection, None, True
+        self._connected, self._handshake, connection.link = clock.now(), handshake, self
+        self._dialler.link_up(connection)
+        if connection.watchdog is not None:
+            patience = min(timing.PATIENCE * self._dialler.lease, timing.FIRST_PATIENCE * 2**self._stalls)
+            connection.watchdog.set_patience(max(patience, min(handshake, 1) / 2))
+        self.listener.changed()
         for waiter in self._waiters:
             resolve(waiter, None)
 
-    def _attempt_failed(self, cause: Exception) -> None:
+    def _attempt_failed(self, cause: BackendError | OSError) -> None:
         if isinstance(cause, BackendError):
             self.error = cause
         else:
@@ -212,31 +265,53 @@ class Link(Generic[C]):
             self._refusals += not isinstance(cause, TimeoutError | ConnectionResetError)
         if not isinstance(self.error, BackendUnavailable) or (not self.contacted and self._refusals >= self._hosts):
             return self._fail(self.error)
-        longest = min(self._owner.lease / 24, 0.25)
-        self._schedule(min(0.005 * 2 ** min(self._tries // self._hosts, 8), longest) * random.uniform(0.5, 1))
+        longest = min(timing.REDIAL * self._dialler.lease, timing.LONGEST_BACKOFF)
+        backoff = timing.FIRST_BACKOFF * 2 ** min(self._tries // self._hosts, 8)
+        self._schedule(min(backoff, longest) * random.uniform(0.5, 1))
 
     def _fail(self, error: BackendError) -> None:
-        self.error = error
+        self.error, self._failed = error, clock.now()
         self._stop_dialling()
         for waiter in self._waiters:
             resolve(waiter, error)
-        self._owner.link_failed(error)
-        if self._timer is None:
-            self._began, self._tries, self._refusals = monotonic(), 0, 0
-            if self._owner.needs_link():
-                self._schedule(0.25)  # for the holders, and the withdrawals still owed
-
-    def _lost(self, error: BackendError) -> None:
-        self.connection, self.error = None, error
-        log.info("lost the connection: %s", error)
-        self._owner.link_down()
-        if self._owner.needs_link():
-            self.want()
+        self.listener.failed(error, self._dialler.lanes())
+        self._loop.call_later(timing.LONGEST_BACKOFF, self.listener.changed)  # for holders, and withdrawals still owed
 
 
-def _describe(cause: Exception) -> str:
-    if not isinstance(cause, OSError):
-        return f"its reply makes no sense ({type(cause).__name__}); is it the right kind of server?"
+class Linked(Backend, Generic[C]):
+    """A back end with one connection, which is dialled, watched and dialled again for it."""
+
+    def __init__(self, settings: Settings, listener: Listener, where: str, hosts: int = 1) -> None:
+        super().__init__(settings, listener)
+        self.link: Link[C] = Link(self, where, hosts)
+
+    @abstractmethod
+    async def dial(self, attempt: int) -> C:
+        """Connect and shake hands, or raise BackendError or OSError. Attempts are numbered, to pick a host."""
+
+    def link_up(self, connection: C) -> None:
+        """This is the connection that will be used."""
+
+    def lanes(self) -> Iterable[Hashable]:
+        return [None]
+
+    def connection(self, lane: None) -> C | None:
+        return self.link.get()
+
+    async def connect(self) -> None:
+        await self.link.ready()
+
+    def trouble(self, lane: None) -> BackendError | None:
+        return self.link.error
+
+    async def close(self) -> None:
+        await self.link.close()
+
+    def disown(self) -> None:
+        self.link.disown()
+
+
+def _describe(cause: OSError) -> str:
     if isinstance(cause, ConnectionError) and cause.errno:
         return os.strerror(cause.errno)
     return str(cause) or ("no answer" if isinstance(cause, TimeoutError) else "it closed the connection")

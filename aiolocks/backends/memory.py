@@ -1,16 +1,20 @@
 """Tickets in this process's memory, shared by its threads and event loops."""
 
+import asyncio
 import os
 import threading
 import time
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, count, islice
+from math import inf
 
-from ..tickets import Entry, Ticket
-from .base import GONE, Backend, Settings, Target
+from .. import clock
+from ..core.protocol import GONE, WITHDRAWN, Backend, Batch, Granted, Listener, Queued, Result, Settings, Target, Ticket
+from ..tickets import Entry
 
 
 @dataclass(slots=True)
@@ -27,35 +31,34 @@ class _Queue:
     def __init__(self) -> None:
         self.holders: dict[Ticket, _Row] = {}
         self.waiters: OrderedDict[Ticket, _Row] = OrderedDict()
-        self.limits: Counter[int] = Counter()  # of the holders
-        self.soonest = float("inf")  # no ticket expires before this
+        self.limits: dict[int, int] = {}  # how many holders have each
+        self.soonest = inf  # no ticket expires before this
 
     def rows(self) -> Iterator[tuple[Ticket, _Row]]:
         return chain(self.holders.items(), self.waiters.items())
 
     def remove(self, ticket: Ticket) -> _Row | None:
-        if ticket in self.holders:
-            self.limits -= {ticket.limit: 1}
-            return self.holders.pop(ticket)
-        return self.waiters.pop(ticket, None)
+        if ticket not in self.holders:
+            return self.waiters.pop(ticket, None)
+        if others := self.limits.pop(ticket.limit) - 1:
+            self.limits[ticket.limit] = others
+        return self.holders.pop(ticket)
 
-    def settle(self) -> None:
-        """Drop the dead, then admit by the grant rule."""
-        now = time.monotonic()
+    def settle(self, now: float, asking: Ticket | None = None) -> None:
+        """Drop the dead, then admit by the grant rule, and tell all but the ticket that is `asking`."""
         if now >= self.soonest:
             for ticket in [ticket for ticket, row in self.rows() if row.deadline <= now]:
                 self.remove(ticket)
-            self.soonest = min((row.deadline for _, row in self.rows()), default=float("inf"))
+            self.soonest = min((row.deadline for _, row in self.rows()), default=inf)
         while self.waiters:
             ticket = next(iter(self.waiters))
             if len(self.holders) >= min([ticket.limit, *self.limits]):
-                break
+                return
             row = self.holders[ticket] = self.waiters.pop(ticket)
-            self.limits[ticket.limit] += 1
-            if ticket.fence:
-                row.owner.tell(ticket.admitted)
-        if not self.waiters:
-            self.waiters.clear()  # which frees its table
+            self.limits[ticket.limit] = self.limits.get(ticket.limit, 0) + 1
+            if ticket is not asking:
+                row.owner.tell(row.owner.listener.pushed, ticket.number, Granted(row.fence))
+        self.waiters.clear()  # which frees its table
 
 
 _queues: dict[tuple[str, str, str], _Queue] = {}
@@ -74,60 +77,57 @@ if hasattr(os, "register_at_fork"):
 
 
 class MemoryBackend(Backend):
-    def __init__(self, url: str, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self, url: str, settings: Settings, listener: Listener) -> None:
+        super().__init__(settings, listener)
         self._scope = (url, settings.namespace)
-        self._thread = threading.get_ident()
+        self._loop = asyncio.get_running_loop()
 
     def tell(self, report: Callable[..., None], *details: object) -> None:
         """Report on a later turn of the owner's loop, as a server would."""
         with suppress(RuntimeError):  # that loop has closed
-            if threading.get_ident() == self._thread:
-                self.loop.call_soon(report, *details)
-            else:
-                self.loop.call_soon_threadsafe(report, *details)
+            here = asyncio._get_running_loop() is self._loop
+            (self._loop.call_soon if here else self._loop.call_soon_threadsafe)(report, *details)
 
-    @contextmanager
-    def _queue(self, name: str) -> Iterator[_Queue]:
-        key = (*self._scope, name)
+    def connection(self, lane: None) -> object:
+        return self
+
+    def send(self, batch: Batch) -> None:
         with _mutex:
-            queue = _queues.get(key) or _queues.setdefault(key, _Queue())
-            queue.settle()
-            yield queue
-            queue.settle()
-            if not queue.holders:
-                del _queues[key]
+            now = clock.now()
+            self.tell(self.listener.answered, batch, [self._apply(*step, now) for step in batch.steps.items()])
 
-    def place(self, ticket: Ticket) -> None:
-        with self._queue(ticket.name) as queue:
-            row = _Row(self, next(_fences), time.time(), time.monotonic() + self.lease)
-            queue.waiters[ticket] = row
-            queue.soonest = min(queue.soonest, row.deadline)
-            queue.settle()
-            ticket.fence = row.fence
-            self._extend(ticket, queue)
-
-    def renew(self, ticket: Ticket) -> None:
-        with self._queue(ticket.name) as queue:
-            self._extend(ticket, queue)
-
-    def _extend(self, ticket: Ticket, queue: _Queue) -> None:
-        now = time.monotonic()
+    def _apply(self, ticket: Ticket, verb: str, now: float) -> Result:
+        queue = self._settled(ticket.name, now)
         row = queue.holders.get(ticket) or queue.waiters.get(ticket)
-        if row is None:
-            return self.tell(ticket.gone, GONE)
-        row.deadline = now + self.lease
-        if ticket in queue.holders:
-            self.tell(ticket.granted, now)
-        else:
-            self.tell(ticket.queued, now, queue.soonest - now)
+        if verb == "withdraw":
+            queue.remove(ticket)
+        elif row is not None:
+            row.deadline = now + self.lease
+        elif verb != "renew":
+            row = queue.waiters[ticket] = _Row(self, next(_fences), time.time(), now + self.lease)
+            queue.soonest = min(queue.soonest, row.deadline)
+        self._store(ticket.name, queue, now, ticket)
+        if row is None or verb == "withdraw":
+            return GONE if row is None else WITHDRAWN
+        return Granted(row.fence) if ticket in queue.holders else Queued(row.fence, queue.soonest - now)
 
-    def withdraw(self, ticket: Ticket) -> None:
-        with self._queue(ticket.name) as queue:
-            self.tell(ticket.withdrawn, queue.remove(ticket) is None)
+    def _settled(self, name: str, now: float) -> _Queue:
+        if (queue := _queues.pop((*self._scope, name), None)) is None:
+            return _Queue()
+        queue.settle(now)
+        return queue
+
+    def _store(self, name: str, queue: _Queue, now: float, asking: Ticket | None = None) -> None:
+        queue.settle(now, asking)
+        if queue.holders:
+            _queues[*self._scope, name] = queue
+
+    async def connect(self) -> None:
+        """There is no server to reach."""
 
     async def entries(self, name: str, most: int | None = None) -> list[Entry]:
-        with self._queue(name) as queue:
+        with _mutex:
+            self._store(name, queue := self._settled(name, now := clock.now()), now)
             return [
                 Entry.stored(row.owner.settings.label, ticket.limit, row.fence, row.since, ticket)
                 for ticket, row in islice(queue.rows(), most)
@@ -139,23 +139,13 @@ class MemoryBackend(Backend):
         return [name for name in names if await self.entries(name, 1)]
 
     async def evict(self, name: str, entries: list[Entry]) -> None:
-        with self._queue(name) as queue:
+        with _mutex:
+            queue = self._settled(name, now := clock.now())
             for entry in entries:
-                if row := queue.remove(entry._key):
-                    row.owner.tell(entry._key.gone, GONE)
-
-    async def connect(self) -> None:
-        """There is no server to reach."""
-
-    def trouble(self, name: str) -> None:
-        """There is no server to lose."""
-
-    async def close(self) -> None:
-        """There is no connection to drop."""
-
-    def disown(self) -> None:
-        """There is no connection to share with a parent."""
+                if row := queue.remove(entry.key):
+                    row.owner.tell(row.owner.listener.pushed, entry.key.number, GONE)
+            self._store(name, queue, now)
 
 
 def parse(url: str, namespace: str) -> Target:
-    return Target("memory://", lambda settings: MemoryBackend(url, settings))
+    return Target("memory://", partial(MemoryBackend, url))

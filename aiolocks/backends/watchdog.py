@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
+from .. import timing
+
 
 class Watchdog:
     """Calls `on_dark` when requests have been out, with no sign of life, for two to three `patience`s.
@@ -13,7 +15,7 @@ class Watchdog:
     __slots__ = ("_awaits_reply", "_loop", "_on_dark", "_timer", "patience", "quiet")
 
     def __init__(self, awaits_reply: Callable[[], object], on_dark: Callable[[], None]) -> None:
-        self.patience = 1.5
+        self.patience = timing.HANDSHAKE_PATIENCE
         self.quiet = 0  # checks since the last sign of life; its owner sets it back
         self._awaits_reply = awaits_reply
         self._on_dark = on_dark

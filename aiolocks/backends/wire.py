@@ -9,14 +9,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self, cast
 
-from ..background import resolve
 from ..errors import BackendError, BackendUnavailable
 from .link import Connection
 from .urls import Address, show
 from .watchdog import Watchdog
 
 OnReply = Callable[[Any], None]
-"""Gets the reply, or a BackendError if the connection drops first."""
+
+
+class Nonsense(Exception):
+    """The server sent what its protocol does not allow. Any other exception in handling a reply is a bug of ours."""
+
 
 # Probes each second find a host that has restarted, without a request to the server.
 _KEEPALIVE = [
@@ -26,13 +29,15 @@ _KEEPALIVE = [
 ]
 
 
-class Wire(asyncio.Protocol, Connection):
+class Wire(Connection, asyncio.Protocol):
     """Writes go out from plain calls and loop callbacks: there is no writer task to cancel."""
 
+    watchdog: Watchdog
+
     def __init__(self, where: str) -> None:
+        super().__init__()
         self.where = where
         self.pending: deque[OnReply] = deque()
-        self.on_lost = lambda error: None
         self.watchdog = Watchdog(lambda: self.pending, lambda: self._fail(f"no answer from {where}"))
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport
@@ -58,22 +63,25 @@ class Wire(asyncio.Protocol, Connection):
         return wire
 
     def receive(self, data: bytes) -> None:
-        """Parse input, and pass each reply to `pending.popleft()`. Any exception drops the connection."""
+        """Parse input, and pass each reply to `answer`."""
         raise NotImplementedError
 
-    def send(self, data: bytes, on_reply: OnReply, now: bool = False) -> None:
-        """Send a request, `now` or with the others of this turn of the loop."""
-        if self.error is not None:
-            self._loop.call_soon(on_reply, self.error)
-            return
-        self._output.append(data)
-        if now:
-            self.flush()
-        elif len(self._output) == 1:
-            self._loop.call_soon(self.flush)
+    def answer(self, reply: object) -> None:
         if not self.pending:
-            self.watchdog.start()
-        self.pending.append(on_reply)
+            raise Nonsense
+        self.pending.popleft()(reply)
+
+    def send(self, data: bytes, on_reply: OnReply, now: bool = False) -> None:
+        """Send a request, `now` or with the others of this turn of the loop. If the connection ends, no reply comes."""
+        if self.error is None:
+            self._output.append(data)
+            if now:
+                self.flush()
+            elif len(self._output) == 1:
+                self._loop.call_soon(self.flush)
+            if not self.pending:
+                self.watchdog.start()
+            self.pending.append(on_reply)
 
     def flush(self) -> None:
         # If it is closing, `connection_lost` is about to fail the requests.
@@ -82,27 +90,15 @@ class Wire(asyncio.Protocol, Connection):
         self._output.clear()
 
     async def exchange(self, data: bytes) -> Any:
-        reply = self._loop.create_future()
-        self.send(data, lambda value: resolve(reply, value))
-        value = await reply
-        if self.error is not None:
-            raise self.error.about(None)
-        return value
+        return await self.reply_to(lambda on_reply: self.send(data, on_reply))
 
-    def abort(self, error: BackendError | None = None) -> None:
-        if self.error is not None:
-            return
-        self.error = error = error or BackendUnavailable(f"{self.where}: closed")
-        self.watchdog.stop()
+    def shut(self) -> None:
         if self.pending and (sock := self._transport.get_extra_info("socket")):
             with suppress(OSError):  # what the kernel has yet to deliver must not arrive later
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._transport.abort()
         self._output.clear()
-        pending, self.pending = self.pending, deque()
-        self.on_lost(error)
-        for on_reply in pending:
-            on_reply(error)
+        self.pending.clear()
 
     def fileno(self) -> int:
         return int(self._transport.get_extra_info("socket").fileno())
@@ -114,8 +110,10 @@ class Wire(asyncio.Protocol, Connection):
         self.watchdog.quiet = 0
         try:
             self.receive(data)
-        except Exception as cause:
+        except Nonsense as cause:
             self._fail(f"{self.where} sent a reply that makes no sense; is it the right kind of server?", cause)
+        except Exception as bug:
+            self.crash(bug)
 
     def connection_lost(self, cause: Exception | None) -> None:
         self._fail(f"{self.where} closed the connection{f' ({cause})' if cause else ''}", cause)

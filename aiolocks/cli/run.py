@@ -9,6 +9,7 @@ from argparse import Namespace
 from contextlib import suppress
 from time import monotonic
 
+from .. import clock, timing
 from ..client import Client
 from ..errors import LockError
 from ..hold import Hold
@@ -52,7 +53,7 @@ async def run(client: Client, options: Namespace) -> int:
     signals = _Signals()
     try:
         async with await _acquire(client, lock) as hold:
-            return await _supervise(hold, options.command, client._session().backend.lease, signals)
+            return await _supervise(hold, options.command, signals)
     except asyncio.CancelledError:
         if not signals.received:
             raise
@@ -76,11 +77,12 @@ async def _acquire(client: Client, lock: Lock) -> Hold:
         reporter.cancel()
 
 
-async def _supervise(hold: Hold, command: list[str], lease: float, signals: _Signals) -> int:
+async def _supervise(hold: Hold, command: list[str], signals: _Signals) -> int:
+    lease = hold._session.backend.lease
     theirs, ours = os.pipe()
     os.set_inheritable(theirs, True)
     os.set_blocking(ours, False)
-    grace = lease / 12  # half of what a lost hold has before anyone else may enter
+    grace = timing.CLEAN_UP * lease
     # Started with no await, so that a signal finds either no command or a way to it.
     keeper = subprocess.Popen(
         [sys.executable, "-I", "-S", keeping.__file__, str(theirs), str(grace), *command],
@@ -93,7 +95,7 @@ async def _supervise(hold: Hold, command: list[str], lease: float, signals: _Sig
     async def vouch() -> None:
         """The keeper goes by the clock, so the command is stopped in time even if this process is."""
         while not hold.lost:
-            signals.send(hold._claims[0].valid_until + lease / 40)
+            signals.send(monotonic() - clock.now() + hold._tickets[0].valid_until + lease / 40)
             with suppress(TimeoutError):
                 async with asyncio.timeout(lease / 50):
                     await hold.wait_lost()

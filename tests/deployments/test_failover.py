@@ -113,7 +113,7 @@ async def test_a_shard_fails_over(own, open_client, how):
 async def test_a_connection_that_ends_while_the_sentinels_are_asked_is_dialled_again(own, open_client, monkeypatch):
     site, ended = await own("sentinel"), []
 
-    async def vouch(node, wire, facts):
+    async def vouch(node, wire):
         if not ended:
             ended.append(site.servers[0].admin.client_kill_filter(_type="normal", skipme=True))
             await eventually(lambda: wire.error)

@@ -4,14 +4,16 @@ import os
 import sqlite3
 import subprocess
 import sys
+from functools import partial
 
 import asyncpg
 import pytest
 
 import aiolocks
-from aiolocks.backends.base import Settings
-from aiolocks.backends.sql import postgres, sqlite
-from aiolocks.backends.sql.database import Batch
+from aiolocks import timing
+from aiolocks.backends import Settings
+from aiolocks.backends.sql import postgres
+from aiolocks.backends.sql.database import Change
 
 from ..helpers import Contention, Holder, enqueue, eventually, is_free, soon
 from ..lab.install import ROOT
@@ -135,12 +137,14 @@ async def test_a_lone_step_sees_a_ticket_whose_commit_is_under_way(database, ope
 @pytest.mark.on("postgres")
 @pytest.mark.parametrize("tickets", [1, 2])
 async def test_a_batch_from_a_dropped_connection_places_nothing(site, connect, namespace, tickets):
-    database = await postgres.Postgres.open(site.url, "test", Settings(30, namespace, ""), namespace)
+    database = await postgres.Postgres.connect(site.url, "test", Settings(30, namespace, "", namespace))
     try:
-        await database.step(Batch(namespace, 1, True, {f"{namespace}:0": b"0"}, {}, {}, []))
+        await database.ask(database.step, Change(namespace, 1, True, False, {f"{namespace}:0": b"0"}, {}, {}, []))
         put = {f"{namespace}:{number}": b"%d" % number for number in range(tickets)}
-        for generation, placed in [(0, 0), (1, tickets)]:
-            await database.step(Batch(namespace, generation, False, {}, {}, put, [1] * tickets))
+        for epoch, placed in [(0, 0), (1, tickets)]:
+            await database.reply_to(
+                partial(database.step, Change(namespace, epoch, False, False, {}, {}, put, [1] * tickets))
+            )
             assert len(await (await connect()).names()) == placed
     finally:
         database.abort()
@@ -177,7 +181,7 @@ async def test_a_busy_file_blocks_neither_the_loop_nor_the_caller(url, file, ope
 
 @pytest.mark.parametrize("pause", [1e-6, 3e-6, 1e-5, 3e-5])
 async def test_polling_goes_on_when_a_pause_ends_before_it_has_begun(url, open_client, monkeypatch, pause):
-    monkeypatch.setattr(sqlite, "FIRST_POLL", pause)  # as on a machine whose processors are all taken
+    monkeypatch.setattr(timing, "FIRST_POLL", pause)  # as on a machine whose processors are all taken
 
     async def take_turns(lock):
         for _ in range(150):

@@ -1,6 +1,5 @@
 """Redis: from a URL, a `redis.asyncio` client or a list of them to the back end that fits."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 from urllib.parse import urlencode
@@ -9,16 +8,15 @@ from redis.asyncio import Redis, RedisCluster, SentinelConnectionPool
 from redis.asyncio.connection import Connection, parse_url
 from redis.exceptions import RedisError
 
+from ...core.protocol import Target
+from ...errors import Unsupported
 from .. import urls
-from ..base import Target
-from .backend import RedisBackend
+from .backend import MakeNode, RedisBackend
 from .cluster import ClusterBackend
 from .connection import Endpoint
 from .node import Node
 from .redlock import RedlockBackend
 from .sentinel import SentinelNode
-
-MakeNode = Callable[[RedisBackend], Node]
 
 _POOL_OPTIONS = ("max_connections", "timeout", "response_callbacks")
 
@@ -39,12 +37,12 @@ def parse(target: object, namespace: str) -> Target:
             raise ValueError("a Redis Cluster has only database 0")
         return _cluster(endpoints, None)
     where, make_node = _primary(target)
-    return Target(f"redis://{where}", lambda settings: RedisBackend(settings, make_node))
+    return Target(f"redis://{where}", partial(RedisBackend, make_node))
 
 
 def _cluster(seeds: list[Endpoint], remap: Any) -> Target:
     where = f"redis+cluster://{','.join(map(str, seeds))}"
-    return Target(where, lambda settings: ClusterBackend(settings, seeds, remap))
+    return Target(where, partial(ClusterBackend, seeds, remap))
 
 
 def _redlock(members: list[tuple[str, MakeNode]]) -> Target:
@@ -52,7 +50,12 @@ def _redlock(members: list[tuple[str, MakeNode]]) -> Target:
     if not places or len(set(places)) < len(places):
         raise ValueError("Redlock needs a list of different servers")
     nodes = [make_node for _, make_node in members]
-    return Target(f"redlock://{','.join(places)}", lambda settings: RedlockBackend(settings, nodes), mutex_only=True)
+    return Target(f"redlock://{','.join(places)}", partial(RedlockBackend, nodes), _mutexes_only)
+
+
+def _mutexes_only(name: str, kind: str) -> None:
+    if kind != "mutex":
+        raise Unsupported("Redlock offers mutexes only, since its servers share no queue", name=name)
 
 
 def _primary(target: object) -> tuple[str, MakeNode]:

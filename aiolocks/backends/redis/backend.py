@@ -1,100 +1,230 @@
-"""Tickets on one Redis primary."""
+"""Tickets on one Redis primary: each batch is one call of a script."""
 
 import asyncio
 import re
-from collections.abc import Callable
-from time import monotonic
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
 from hiredis import ReplyError
 
+from ... import clock, timing
+from ...core.protocol import (
+    AGAIN,
+    BUSY,
+    DEFERRED,
+    GONE,
+    WITHDRAWN,
+    Backend,
+    Batch,
+    Granted,
+    Listener,
+    Queued,
+    Result,
+    Settings,
+    Ticket,
+    Verb,
+)  # fmt: skip
 from ...errors import BackendError, BackendUnavailable
-from ...tickets import Entry, Ticket
-from ..base import Backend, Settings
-from .connection import QUEUE, Resp, ignore, pack, refusal
-from .lane import MOST_BATCH, RETRY, Lane
-from .node import Node
+from ...tickets import Entry
+from ..wire import Nonsense
+from .connection import STEPS, Resp, ignore, pack, refusal
+from .node import Needs, Node
 
 FOREIGN = "(another library)"
+WORDS = {0: GONE, -1: BUSY, -2: DEFERRED}  # as in batch.lua
+
+MakeNode = Callable[[Needs], Node]
+Hint = Callable[[Ticket, Verb], object]
+Done = Callable[[list[Result] | BackendError], None]
+
+
+class Slot:
+    """A lane: the names that can share a script call. That is all of them, or on a cluster those of one slot."""
+
+    def __init__(self, home: str, node: Node | None) -> None:
+        self.home = home  # the key of its state
+        self.node = node
+        self.subscribed: Resp | None = None
 
 
 class RedisBackend(Backend):
     mode = "standalone"
-    quorum = False
 
-    def __init__(self, settings: Settings, make_node: Callable[["RedisBackend"], Node] | None) -> None:
-        super().__init__(settings)
-        self.lease_ms = round(self.lease * 1000)
-        self.owner += f"-{self.lease_ms}"  # queue.lua reads every client's lease off its channel
-        self.signature = f":{self.owner}:{settings.label}"  # ends each of its tickets' members
+    def __init__(
+        self, make_node: MakeNode | None, settings: Settings, listener: Listener, hint: Hint | None = None
+    ) -> None:
+        """With `hint`, it is one of a quorum, and that gives each step's proposal for a fence."""
+        super().__init__(settings, listener)
         self.shared = not settings.namespace
         # Quoting leaves no brace to end the namespace early, and no "+" to meet the shared one.
         self.prefix = f"{quote(settings.namespace, safe=':/@') or 'aiolocks:+'}:"
-        self.flags = "s" * self.shared + "q" * self.quorum
-        self.has_placed = False
-        self.lanes: dict[str, Lane] = {}
+        self.slots: dict[str, Slot] = {}  # by their homes
         self.nodes: dict[object, Node] = {}
-        self._channels: dict[bytes, Lane] = {}
+        self._lease_ms = round(self.lease * 1000)
+        self._owner = f"{settings.owner}-{self._lease_ms}"  # guards.lua reads every client's lease off its channel
+        self._signature = f":{self._owner}:{settings.label}"
+        self._hint = hint
+        self._options = "shared" * self.shared + " quorum" * bool(hint)
+        self._has_held = False
+        self._serial = 0
+        self.needs = Needs(
+            self.mode, self.prefix, self._owner, self.shared, self.lease, listener, self._pushed, self.on
+        )
         if make_node is not None:
-            self.nodes[None] = make_node(self)
-            self._only_lane = self.add_lane("0", self.nodes[None])
+            self.nodes[None] = make_node(self.needs)
+            self._only = self.add_slot("0", self.nodes[None])
 
     # Routing, of which a cluster makes more
 
-    def lane(self, name: str) -> Lane:
-        return self._only_lane
+    def lane(self, name: str) -> Slot:
+        return self._only
 
-    def add_lane(self, tag: str, node: Node | None) -> Lane:
-        lane = self.lanes[tag] = Lane(self, tag, node)
-        self._channels[lane.key_prefix.encode()] = lane
-        return lane
+    def add_slot(self, tag: str, node: Node | None) -> Slot:
+        home = f"{self.prefix}{{{tag}}}"
+        return self.slots.setdefault(home, Slot(home, node))
+
+    def on(self, node: Node | None) -> list[Slot]:
+        return [slot for slot in self.slots.values() if slot.node is node]
+
+    def connection(self, lane: Slot) -> Resp | None:
+        return lane.node.link.get() if lane.node else None
 
     async def primaries(self) -> list[Node]:
         return list(self.nodes.values())
 
-    async def node_for(self, lane: Lane) -> Node:
+    async def node_for(self, slot: Slot) -> Node:
         return self.nodes[None]
 
-    def reroute(self, force: bool = False) -> None:
-        """Some lane's node is out of reach, or may no longer be its node."""
+    def reroute(self) -> None:
+        """Some slot's node is out of reach, or may no longer be its node."""
 
     def redirect(self, source: Node, reply: str) -> Node:
         """The node that a MOVED or ASK reply points to."""
-        raise NotImplementedError
-
-    def hints(self, batch: list[Ticket]) -> list[str]:
-        return []
-
-    def pushed(self, push: list[bytes]) -> None:
-        lane = self._channels[push[1][: -len(self.owner)]]
-        if push[0] == b"smessage":
-            number, fence = push[2].split()
-            lane.pushed(int(number), int(fence))
-        else:  # unsubscribed, because the slot has moved
-            lane.subscribed = None
-            lane.resend_all()
+        raise Nonsense
 
     # Tickets
 
-    def place(self, ticket: Ticket) -> None:
-        lane = self.lane(ticket.name)
-        lane.tickets[ticket.number] = ticket
-        lane.mark(ticket)
+    def send(self, batch: Batch) -> None:
+        slot, wire = batch.lane, batch.connection
+        if slot.subscribed is not wire:
+            slot.subscribed = wire
+            wire.send(pack(("SSUBSCRIBE", f"{slot.home}:{self._owner}")), partial(_subscribed, slot))
+        options = " in_doubt" * batch.in_doubt
+        if any(verb != "withdraw" for verb in batch.steps.values()) and (guards := slot.node.guards(wire, batch.sent)):
+            options += guards + " has_held" * self._has_held
+        self._call(slot.node, wire, batch, batch.steps, options, partial(self.listener.answered, batch))
 
-    def renew(self, ticket: Ticket) -> None:
-        if ticket.fence:  # else its placing is under way
-            self.lane(ticket.name).mark(ticket)
+    def _call(self, node: Node, wire: Resp, batch: Batch, steps: dict[Ticket, Verb], options: str, done: Done) -> None:
+        names, words = [], list[str]()
+        for ticket, verb in steps.items():
+            names.append(ticket.name)
+            words += verb, f"{ticket.number}:{ticket.limit}"
+            if self._hint is not None:
+                words.append(str(self._hint(ticket, verb)))
+        command = self._command(batch.lane, names, words, options, self._owner, batch.epoch)
+        now = batch.hurried or not wire.pending or len(self.slots) == 1  # the calls of many slots share a write
+        wire.send(command, partial(self._replied, node, wire, batch, steps, options, done, self._serial), now)
 
-    def withdraw(self, ticket: Ticket) -> None:
-        lane = self.lane(ticket.name)
-        if ticket.sends:
-            ticket.sends = 0
-            lane.mark(ticket)
+    def _command(self, slot: Slot, names: list[str], steps: list[str], options: str, owner: str, epoch: int) -> bytes:
+        home = slot.home
+        keys = [f"{home}:{name}" for name in names]
+        if self.shared:
+            keys += names
+        if options != " alone":
+            keys.append(home)
+        self._serial += 1
+        return pack((
+            "EVALSHA", STEPS.sha, len(keys), *keys,
+            self._serial, home, self._signature, owner, self._lease_ms, epoch, self._options + options, len(names),
+            *steps,
+        ))  # fmt: skip
+
+    def _replied(
+        self, node: Node, wire: Resp, batch: Batch, steps: dict[Ticket, Verb], options: str, done: Done, serial: int,
+        reply: Any,
+    ) -> None:  # fmt: skip
+        if isinstance(reply, ReplyError):
+            return self._failed(node, wire, batch, steps, options, done, reply)
+        if type(reply) is not list or reply[:1] != [serial]:
+            raise Nonsense
+        if len(reply) == 3 and not wire.facts.replicas and not wire.facts.blind:
+            self._report(wire, steps.values(), options, done, reply)
         else:
-            del lane.tickets[ticket.number]
-            lane.dirty.pop(ticket, None)
-            ticket.withdrawn()
+            report = partial(self._report, wire, steps.values(), options, done, reply)
+            node.confirm(wire, reply[3] if len(reply) > 3 else b"", report)
+
+    def _report(self, wire: Resp, verbs: Iterable[Verb], options: str, done: Done, reply: Any) -> None:
+        results: list[Result] = []
+        for verb, result in zip(verbs, reply[1], strict=True):
+            if verb == "withdraw":
+                results.append(WITHDRAWN if result else GONE)
+            elif type(result) is list:
+                # While a slot moves, pushes may go to the node that we do not listen on.
+                recheck = timing.RETRY if options == " alone" else result[1] / 1000
+                # If another library has taken the gate, our own release admits nobody.
+                results.append(Queued(result[0], recheck, result[2] if len(result) == 3 and not self.shared else None))
+            elif result > 0:
+                self._has_held = True
+                results.append(Granted(result))
+            else:
+                results.append(WORDS.get(result) or _evicting(wire))
+        done(results)
+        if admitted := reply[2]:
+            for number, fence in zip(admitted[::2], admitted[1::2], strict=True):
+                self.listener.pushed(number, Granted(fence) if fence else AGAIN)
+
+    def _pushed(self, push: list[bytes]) -> None:
+        """A script has admitted a ticket, or with a fence of 0 has other news of it, such as an eviction."""
+        slot = self.slots[push[1][: -len(self._owner) - 1].decode()]
+        if push[0] != b"smessage":  # unsubscribed, because the slot has moved
+            slot.subscribed = None
+            return self.listener.changed([slot])
+        number, fence = map(int, push[2].split())
+        # Our WAIT does not cover another client's write, so with replicas we make one of our own.
+        certain = fence and slot.subscribed is not None and not slot.subscribed.facts.replicas
+        self.listener.pushed(number, Granted(fence) if certain else AGAIN)
+
+    def _failed(
+        self, node: Node, wire: Resp, batch: Batch, steps: dict[Ticket, Verb], options: str, done: Done,
+        reply: ReplyError,
+    ) -> None:  # fmt: skip
+        code, error = str(reply).partition(" ")[0], refusal(wire.where, reply)
+        if code == "NOSCRIPT":
+            wire.send(STEPS.load, ignore)
+            return done([AGAIN] * len(steps))
+        if code in ("ASK", "TRYAGAIN") and options != " alone":
+            return self._one_by_one(node, wire, batch, done)
+        if code == "ASK" and (other := (target := self.redirect(node, str(reply))).link.get()) is not None:
+            other.send(pack(("ASKING",)), ignore)
+            return self._call(target, other, batch, steps, options, done)
+        done(error)
+        if code == "READONLY":
+            wire.abort(error)
+        elif code == "MOVED":
+            batch.lane.node = self.redirect(node, str(reply))
+        elif "non local key" in str(reply):  # it failed half way, perhaps after admitting one of ours
+            self.listener.changed([batch.lane])
+        self.reroute()
+
+    def _one_by_one(self, node: Node, wire: Resp, batch: Batch, done: Done) -> None:
+        """The slot is moving, and its keys may be on either node. Renewals and withdrawals need only
+        their own key, and follow it. Placing needs the last fence too, and waits for the move to end."""
+        results: dict[Ticket, Result] = {
+            each: DEFERRED for each, verb in batch.steps.items() if verb in ("place", "try")
+        }
+
+        def collect(ticket: Ticket | None, result: list[Result] | BackendError) -> None:
+            if ticket is not None:
+                results[ticket] = result if isinstance(result, BackendError) else result[0]
+            if len(results) == len(batch.steps):
+                done([results[each] for each in batch.steps])
+
+        for ticket, verb in batch.steps.items():
+            if ticket not in results:
+                self._call(node, wire, batch, {ticket: verb}, " alone", partial(collect, ticket))
+        collect(None, [])
 
     # Questions
 
@@ -103,39 +233,40 @@ class RedisBackend(Backend):
             await node.link.ready()
 
     async def entries(self, name: str, most: int | None = None) -> list[Entry]:
-        [(foreign, clock, holders, waiters)] = await self._run(name, [f"l{most or -1}"])
-        entries = [Entry.stored(FOREIGN, 1, 0, clock / 1e6, None)] if foreign else []
+        [(foreign, time, holders, waiters)] = await self._run(name, "list", [str(most or -1)])
+        entries = [Entry.stored(FOREIGN, 1, 0, time / 1e6, None)] if foreign else []
         members = holders + waiters
         for member, score in zip(members[::2], members[1::2], strict=True):
             ticket = member[1:].decode(errors="replace")
             _, limit, _, label = ticket.split(":", 3)
             fence = abs(int(float(score)))
-            entries.append(Entry.stored(label, int(limit), fence, min(fence, clock) / 1e6, ticket))
+            entries.append(Entry.stored(label, int(limit), fence, min(fence, time) / 1e6, ticket))
         return entries
 
     async def evict(self, name: str, entries: list[Entry]) -> None:
-        if any(entry._key is None for entry in entries):
+        if any(entry.key is None for entry in entries):
             raise BackendError("it is held by another library, which could not be told")
-        for start in range(0, len(entries), MOST_BATCH):
-            await self._run(name, [f"e{entry._key}" for entry in entries[start : start + MOST_BATCH]])
+        for start in range(0, len(entries), self.batch_size):
+            await self._run(name, "evict", [entry.key for entry in entries[start : start + self.batch_size]])
 
-    async def _run(self, name: str, steps: list[str]) -> Any:
+    async def _run(self, name: str, verb: str, arguments: list[str]) -> Any:
         """Run steps that concern no ticket of ours, following redirections for up to a lease."""
-        lane, deadline = self.lane(name), monotonic() + self.lease
+        slot, deadline = self.lane(name), clock.now() + self.lease
+        words = [word for each in arguments for word in (verb, each, "")[: 3 if self._hint else 2]]
 
         async def run(wire: Resp) -> Any:
             if asking:
                 wire.send(pack(("ASKING",)), ignore)
-            reply = await wire.exchange(lane.command(node, [name] * len(steps), steps, "" if self.quorum else "a", ""))
+            options = "" if self._hint else " alone"  # in a quorum, whom it admits needs a fence
+            reply = await wire.exchange(self._command(slot, [name] * len(arguments), words, options, "", 0))
             if isinstance(reply, ReplyError) and str(reply).startswith("NOSCRIPT"):
-                await wire.command("SCRIPT", "LOAD", QUEUE.source)
+                await wire.command("SCRIPT", "LOAD", STEPS.source)
             return reply
 
-        node, asking = await self.node_for(lane), False
+        node, asking = await self.node_for(slot), False
         while True:
             try:
-                # In short stretches: on a cluster, another node may take over meanwhile.
-                reply = await node.link.call(run, min(deadline, monotonic() + 0.25))
+                reply = await node.link.call(run, min(deadline, clock.now() + timing.NODE_WAIT))
                 if not isinstance(reply, ReplyError):
                     return reply[1]
                 if str(reply).startswith("ASK ") and not asking:
@@ -145,11 +276,11 @@ class RedisBackend(Backend):
                     node.link.drop("it is no longer the primary")
                 raise refusal(node.link.where, reply)
             except BackendUnavailable:
-                if monotonic() >= deadline or not node.link.contacted:
+                if clock.now() >= deadline or not node.link.contacted:
                     raise
-            self.reroute(force=True)
-            await asyncio.sleep(RETRY)
-            node, asking = await self.node_for(lane), False
+            self.reroute()
+            await asyncio.sleep(timing.RETRY)
+            node, asking = await self.node_for(slot), False
 
     async def names(self, prefix: str) -> list[str]:
         pattern = f"{self.prefix}{{*}}:" + re.sub(r"([][*?\\])", r"\\\1", prefix) + "*"
@@ -166,9 +297,8 @@ class RedisBackend(Backend):
         names = (key.partition(b"}:")[2].decode(errors="replace") for key in found)
         return [name for name in names if name.startswith(prefix)]
 
-    def trouble(self, name: str) -> BackendError | None:
-        lane = self.lane(name)
-        return (lane.node and (lane.node.link.error or lane.node.complaint)) or lane.error
+    def trouble(self, lane: Slot) -> BackendError | None:
+        return (lane.node.link.error or lane.node.complaint) if lane.node else None
 
     async def close(self) -> None:
         await asyncio.gather(*(node.link.close() for node in self.nodes.values()))
@@ -176,3 +306,15 @@ class RedisBackend(Backend):
     def disown(self) -> None:
         for node in self.nodes.values():
             node.link.disown()
+
+
+def _subscribed(slot: Slot, reply: object) -> None:
+    if isinstance(reply, ReplyError):
+        slot.subscribed = None
+
+
+def _evicting(wire: Resp) -> BackendError:
+    return BackendError(
+        f"{wire.where} has evicted keys within the last lease (maxmemory-policy {wire.facts.policy}), perhaps a"
+        " holder's; set maxmemory-policy to noeviction, or give the server more memory"
+    )

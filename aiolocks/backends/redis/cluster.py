@@ -6,21 +6,22 @@ from bisect import bisect_right
 from collections.abc import Callable
 from functools import cache
 from itertools import count
-from time import monotonic
+from math import inf
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
+from ... import clock, timing
+from ...core.protocol import Listener, Settings
 from ...errors import BackendError, BackendUnavailable
-from ..base import Settings
 from ..link import Link
 from ..urls import Address
-from .backend import RedisBackend
+from .backend import RedisBackend, Slot
 from .connection import Endpoint, Resp
-from .lane import Lane
 from .node import Node
 
+Remap = Callable[[Address], Address] | None
+
 TAGS = 64  # names share this many slots, each with one fence counter; part of the stored format
-SURVEY = 0.1  # seconds between looks at the slot map while a node is out of reach
 
 
 @cache
@@ -37,23 +38,29 @@ class ClusterBackend(RedisBackend):
     """It owns a link of its own, which fetches the slot map from one node after another."""
 
     mode = "cluster"
+    early = 1000  # a few steps would be spread over as many calls
 
-    def __init__(self, settings: Settings, seeds: list[Endpoint], remap: Callable[[Address], Address] | None) -> None:
-        super().__init__(settings, None)
+    def __init__(self, seeds: list[Endpoint], remap: Remap, settings: Settings, listener: Listener) -> None:
+        super().__init__(None, settings, listener)
         self._seeds = seeds
         self._remap = remap
+        self._by_tag: dict[str, Slot] = {}
         self._ranges: list[tuple[int, int, Node]] = []
         self._known = list(seeds)
         self._scout: Link[Resp] = Link(self, f"the cluster at {','.join(map(str, seeds))}", len(seeds))
-        self._surveyed = 0.0
-        self._stale = True
+        self._surveyed = -inf
         self._timer: asyncio.TimerHandle | None = None
 
-    def lane(self, name: str) -> Lane:
+    def lane(self, name: str) -> Slot:
         key = name.encode()
         # A shared name is a key itself, and its queue must lie in that key's slot.
         tag = _tags_by_slot()[key_slot(key)] if self.shared else str(crc32(key) % TAGS)
-        return self.lanes.get(tag) or self.add_lane(tag, self._owner_of(tag))
+        return self._by_tag.get(tag) or self._by_tag.setdefault(tag, self.add_slot(tag, self._owner_of(tag)))
+
+    def connection(self, lane: Slot) -> Resp | None:
+        if (wire := super().connection(lane)) is None and (lane.node is None or lane.node.link.error is not None):
+            self.reroute()
+        return wire
 
     def _owner_of(self, tag: str) -> Node | None:
         slot = key_slot(tag.encode())
@@ -64,7 +71,7 @@ class ClusterBackend(RedisBackend):
         address = (host if host not in ("", "?") else source[0], port)
         address = self._remap(address) if self._remap else address
         if address not in self.nodes:
-            node = self.nodes[address] = Node(self, self._seeds[0].at(address))
+            node = self.nodes[address] = Node(self.needs, self._seeds[0].at(address))
             node.link.contacted = True  # the cluster has answered, and may yet replace a dead node
         return self.nodes[address]
 
@@ -72,32 +79,33 @@ class ClusterBackend(RedisBackend):
         host, _, port = reply.split()[2].rpartition(":")
         return self._node_at(host, int(port), source.endpoint.address)
 
-    def reroute(self, force: bool = False) -> None:
-        self._stale |= force
-        if self._timer is None:
-            self._timer = self.loop.call_later(self._surveyed + SURVEY - monotonic(), self._survey)
+    def reroute(self) -> None:
+        if (pause := self._surveyed + timing.SURVEY - clock.now()) <= 0:
+            self._scout.get()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(pause, self._survey)
 
     def _survey(self) -> None:
         self._timer = None
-        self._scout.want()
+        self._scout.get()
 
     async def primaries(self) -> list[Node]:
         await self._scout.reach()
         return list(dict.fromkeys(node for _, _, node in self._ranges))
 
-    async def node_for(self, lane: Lane) -> Node:
-        if lane.node is None or lane.node.link.error is not None:
+    async def node_for(self, slot: Slot) -> Node:
+        if slot.node is None or slot.node.link.error is not None:
             await self._scout.reach()
-        if lane.node is None:
+        if slot.node is None:
             raise BackendUnavailable(f"no node of {self._scout.where} serves the lock's slot")
-        return lane.node
+        return slot.node
 
     async def connect(self) -> None:
         """One primary is enough: while another fails over, the names on the rest still work."""
         errors: list[BackendError] = []
         for node in await self.primaries():
             try:
-                await node.link.ready(monotonic() + 1)
+                await node.link.ready(clock.now() + timing.FIRST_ANSWER / 4)
             except BackendUnavailable as error:
                 errors.append(error)
                 if len(errors) == 4:
@@ -106,8 +114,8 @@ class ClusterBackend(RedisBackend):
                 return
         raise errors[0]
 
-    def trouble(self, name: str) -> BackendError | None:
-        return super().trouble(name) or (None if self.lane(name).node else self._scout.error)
+    def trouble(self, lane: Slot) -> BackendError | None:
+        return super().trouble(lane) if lane.node else self._scout.error
 
     async def close(self) -> None:
         await asyncio.gather(self._scout.close(), super().close())
@@ -116,7 +124,7 @@ class ClusterBackend(RedisBackend):
         self._scout.disown()
         super().disown()
 
-    # As the scout's owner
+    # As the scout's dialler
 
     async def dial(self, attempt: int) -> Resp:
         endpoint = self._known[attempt % len(self._known)]
@@ -139,25 +147,11 @@ class ClusterBackend(RedisBackend):
         self._known = list(({seed.address: seed for seed in self._seeds} | listed).values())
         return wire
 
-    def needs_link(self) -> bool:
-        return self._stale or any(
-            lane.tickets and (lane.node is None or lane.node.link.error is not None) for lane in self.lanes.values()
-        )
-
     def link_up(self, connection: Resp) -> None:
-        self._surveyed, self._stale = monotonic(), False
-        for tag, lane in self.lanes.items():
-            if (node := self._owner_of(tag)) is not None:
-                lane.move_to(node)
+        self._surveyed = clock.now()
+        for tag, slot in self._by_tag.items():
+            slot.node = self._owner_of(tag) or slot.node
         self._scout.hang_up()  # the next survey asks another node
-        if self.needs_link():
-            self.reroute()
 
-    def link_down(self) -> None:
-        """It never stays up."""
-
-    def link_failed(self, error: BackendError) -> None:
-        self._stale = False
-        for lane in self.lanes.values():
-            if lane.node is None:
-                lane.refuse(list(lane.tickets.values()), error)
+    def lanes(self) -> list[Slot]:
+        return self.on(None)

@@ -14,7 +14,7 @@ from redis.asyncio.connection import AbstractConnection, SSLConnection
 
 from ...errors import BackendError, BackendUnavailable
 from ..urls import Address, show
-from ..wire import Wire
+from ..wire import Nonsense, Wire
 
 pack: Callable[[tuple[Any, ...]], bytes] = hiredis.pack_command
 
@@ -26,14 +26,18 @@ MAX_UNPARSED = 256 * 2**20
 
 
 class Script:
-    def __init__(self, name: str) -> None:
-        self.source = source = files(__package__).joinpath(name).read_bytes()
-        self.sha = hashlib.sha1(source, usedforsecurity=False).hexdigest()
-        self.load = pack(("SCRIPT", "LOAD", source))
+    """Made of one or more files."""
+
+    def __init__(self, first_line: str, *names: str) -> None:
+        self.source = b"\n".join(
+            [first_line.encode(), *(files(__package__).joinpath(name).read_bytes() for name in names)]
+        )
+        self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest()
+        self.load = pack(("SCRIPT", "LOAD", self.source))
 
 
-QUEUE = Script("queue.lua")
-HELLO = Script("hello.lua")
+STEPS = Script("#!lua flags=allow-oom", "batch.lua", "guards.lua", "queue.lua", "steps.lua")
+HELLO = Script("#!lua flags=no-writes,allow-stale", "hello.lua")
 
 
 def ignore(reply: object) -> None:
@@ -44,22 +48,40 @@ def refusal(where: str, reply: ReplyError) -> BackendError:
     return (BackendUnavailable if PASSING.search(str(reply)) else BackendError)(f"{where} refuses: {reply}")
 
 
+class Facts:
+    """What a handshake with a primary learned. A change in any of it takes a new connection."""
+
+    blind = False  # INFO is denied
+    opens = 0  # the server's time, in ms, before which it places no ticket
+    opens_here = 0.0  # by when that has passed, on our clock
+    policy = ""  # its maxmemory-policy, if it may evict or ever has
+    digest = b""  # of its replicas and its policy, as guards.lua words it
+    replicas = 0  # how many must acknowledge
+
+
 class Resp(Wire):
     def __init__(self, where: str) -> None:
         super().__init__(where)
         self.on_push: Callable[[list[bytes]], None] = ignore
         self.hello: dict[bytes, Any] = {}
+        self.facts = Facts()
         self._reader = hiredis.Reader()
 
     def receive(self, data: bytes) -> None:
         self._reader.feed(data)
-        while self.error is None and (reply := self._reader.gets()) is not False:
-            if type(reply) is PushNotification and reply[0] != b"ssubscribe":
+        while self.error is None:
+            try:
+                reply = self._reader.gets()
+            except (hiredis.ProtocolError, MemoryError, TypeError) as cause:  # the last two, of absurd arrays and maps
+                raise Nonsense from cause
+            if reply is False:
+                break
+            if type(reply) is PushNotification and reply[:1] != [b"ssubscribe"]:
                 self.on_push(reply)
             else:
-                self.pending.popleft()(reply)
+                self.answer(reply)
         if self._reader.len() > MAX_UNPARSED:
-            raise ValueError("the reply is too large")
+            raise Nonsense
 
     async def command(self, *parts: object) -> Any:
         reply = await self.exchange(pack(parts))
@@ -120,7 +142,7 @@ class Endpoint:
             # An old server quotes the arguments of a command that it does not know.
             if not re.search("unknown command|NOPROTO", str(reply)):
                 raise refusal(wire.where, reply)
-        if not isinstance(reply, dict) or int(reply[b"version"].partition(b".")[0]) < 7:
+        if not isinstance(reply, dict) or not re.match(rb"[7-9]\.|\d\d", reply.get(b"version", b"")):
             raise BackendError(f"{self} is not Redis 7 or later")
         wire.hello = reply
         if int(settings.db):

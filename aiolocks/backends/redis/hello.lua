@@ -1,6 +1,5 @@
-#!lua flags=no-writes,allow-stale
 -- What a new connection needs to know: the permissions that it lacks, and INFO if it may have it.
--- ARGV: a key and a channel like those that queue.lua will use; "s" if locks are shared.
+-- ARGV: a key and a channel like those that steps.lua will use; "shared" if locks are shared.
 
 local key, channel = ARGV[1], ARGV[2]
 local needed = {
@@ -10,7 +9,7 @@ local needed = {
   {'zrange', key, '0', '0'}, {'zcount', key, '0', '0'},
   {'ssubscribe', channel}, {'spublish', channel, 'm'},
 }
-if ARGV[3] == 's' then
+if ARGV[3] == 'shared' then
   needed[#needed + 1] = {'hexists', key, 'f'}
   needed[#needed + 1] = {'del', key}
 end

@@ -1,49 +1,46 @@
 """A primary that Sentinel names, and may replace."""
 
 import asyncio
-from time import monotonic
 
+from ... import clock, timing
 from ...background import spawn
 from ...errors import BackendError, BackendUnavailable
 from ..urls import Address, show
-from .backend import RedisBackend
 from .connection import Endpoint, Resp
-from .node import Facts, Node
-
-RUMOUR = 3.0  # seconds in which news of a failover reaches every sentinel that is in touch
+from .node import Needs, Node
 
 View = dict[bytes, bytes]
 
 
 class SentinelNode(Node):
-    def __init__(self, backend: RedisBackend, settings: Endpoint, sentinels: list[Endpoint], service: str) -> None:
-        super().__init__(backend, settings, f"service {service!r} of the sentinels {','.join(map(str, sentinels))}")
+    def __init__(self, needs: Needs, settings: Endpoint, sentinels: list[Endpoint], service: str) -> None:
+        super().__init__(needs, settings, f"service {service!r} of the sentinels {','.join(map(str, sentinels))}")
         self._sentinels = sentinels
         self._service = service
         self._newest: View = {}
         self._doubt: tuple[object, float] = (None, 0.0)
 
     async def locate(self) -> Endpoint:
-        self._newest = (await self._survey(0.02))[0]
+        self._newest = (await self._survey(timing.STRAGGLE))[0]
         self.endpoint = self.endpoint.at(_address(self._newest))
         return self.endpoint
 
-    async def vouch(self, wire: Resp, facts: Facts) -> None:
+    async def vouch(self, wire: Resp) -> None:
         """A replica that is missing may have been promoted, while this primary still takes writes.
 
         So going on without one takes the word of every sentinel, given after the replicas were
         counted; or, if some are silent, that of the rest for long enough to have heard.
         """
-        if facts.replicas >= int(self._newest[b"num-slaves"]):
+        if wire.facts.replicas >= int(self._newest[b"num-slaves"]):
             return
-        views = await self._survey(min(0.2, self.lease / 16))
-        state = wire.where, facts.digest, facts.replicas
+        views = await self._survey(min(timing.NODE_WAIT, timing.REDIAL * self.lease))
+        state = wire.where, wire.facts.digest, wire.facts.replicas
         if show(_address(views[0])) != wire.where or any(b"failover" in view[b"flags"] for view in views):
             self._doubt = None, 0.0
             raise BackendUnavailable(f"{self.link.where} is failing over")
         if self._doubt[0] != state:
-            self._doubt = state, monotonic()
-        if len(views) <= int(views[0][b"num-other-sentinels"]) and monotonic() - self._doubt[1] < RUMOUR:
+            self._doubt = state, clock.now()
+        if len(views) <= int(views[0][b"num-other-sentinels"]) and clock.now() - self._doubt[1] < timing.RUMOUR:
             raise BackendUnavailable(f"{self.link.where} lacks a replica, and not every sentinel has answered")
 
     async def _survey(self, linger: float) -> list[View]:
@@ -76,7 +73,7 @@ class SentinelNode(Node):
                 wire.abort()
         except BackendError as error:
             return type(error)(f"{error} (asked for service {self._service!r})")
-        except Exception as error:
+        except OSError as error:
             return error
 
 

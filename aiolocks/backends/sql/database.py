@@ -1,19 +1,22 @@
 """What the SQL back end needs of a database connection."""
 
 import re
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
-from ...errors import BackendError
+from ...errors import BackendError, BackendUnavailable
 from ..link import Connection
 
 FORMAT = 1
 
 Row = Sequence[Any]
 Keys = dict[str, bytes]  # each ticket's id, and its name
+Answer = list[Row] | BackendError | None  # None if nothing was done, and it is worth asking again at once
+Done = Callable[[Answer], None]
 
 
 def read(name: str) -> str:
@@ -33,48 +36,55 @@ def check_format(where: str, version: int | None) -> None:
 
 
 @dataclass(slots=True)
-class Batch:
-    """Steps that share one transaction."""
+class Change:
+    """A batch, sorted by verb."""
 
     owner: str  # empty for an eviction
-    generation: int
-    in_doubt: bool  # an earlier batch went unanswered, and must not take effect after this one
+    epoch: int
+    in_doubt: bool
+    hurried: bool
     drop: Keys
     keep: Keys
     put: Keys
     limits: list[int]  # of `put`
 
 
-def eviction(keys: Keys) -> Batch:
-    return Batch("", 0, False, keys, {}, {}, [])
+def eviction(keys: Keys) -> Change:
+    return Change("", 0, False, False, keys, {}, {}, [])
 
 
-class Database(Connection):
-    """Its methods raise only BackendError, and are safe to repeat."""
+class Database(Connection, ABC):
+    """Its requests are applied in order, and are safe to repeat. Each calls `done`, unless the connection ends."""
 
     on_push: Callable[[str, int], None]  # a ticket and its fence, or 0 if it was evicted
     polls: bool  # no pushes come
 
     @abstractmethod
-    async def step(self, batch: Batch) -> Sequence[Row]:
-        """Apply a batch, drop the dead from the queues that it touches, and admit by the grant rule.
+    def step(self, change: Change, done: Done) -> None:
+        """Apply a change, drop the dead from the queues that it touches, and admit by the grant rule.
 
-        Returns (ticket, fence, granted, the ticket ahead, microseconds until one may expire) for
-        each ticket of the batch that was found, and for others of the owner's that were admitted.
+        Gives (ticket, fence, granted, the ticket ahead, microseconds until one may expire) for
+        each ticket of the change that was found, and for others of the owner's that were admitted.
         """
 
     @abstractmethod
-    async def fetch(self, statement: str, *values: object) -> Sequence[Row]:
+    def fetch(self, statement: str, values: Sequence[object], done: Done) -> None:
         """Run one of the statements that both databases share."""
 
     @abstractmethod
-    async def granted(self, keys: Keys) -> Sequence[Row]:
-        """(ticket, fence) for those of these tickets that are granted."""
+    def granted(self, keys: Keys, done: Done) -> None:
+        """Gives (ticket, fence) for those of these tickets that are granted."""
+
+    @abstractmethod
+    def sweep(self, done: Done) -> None:
+        """Delete expired rows, which nothing else would if their names are never used again."""
 
     @abstractmethod
     async def changed(self, quiet: float) -> None:
         """Return when it is worth polling again; nothing has been granted for `quiet` seconds."""
 
-    @abstractmethod
-    async def sweep(self) -> None:
-        """Delete expired rows, which nothing else would if their names are never used again."""
+    async def ask(self, request: Callable[..., None], *arguments: object) -> list[Row]:
+        answer: Answer = await self.reply_to(partial(request, *arguments))
+        if answer is None or isinstance(answer, BackendError):
+            raise answer or BackendUnavailable("the database is too busy")
+        return answer

@@ -13,11 +13,7 @@ WHERE namespace = $1 AND name >= $2 AND name < $3 AND expires > aiolocks_now()
 SELECT pg_backend_pid(), pg_is_in_recovery(), to_regclass('aiolocks_format') IS NOT NULL
 
 -- name: postgres_step
--- Arrays come as text: asyncpg encodes lists slowly, and looks most array types up in the catalogue.
-SELECT * FROM aiolocks_step(
-    $1, $2, $3, $4, $5, $6, $7::text::integer[], $8::text::bytea[], $9::text::text[], $10::text::bytea[],
-    $11::text::text[], $12::text::bytea[], $13::text::text[], $14::text::integer[], $15
-)
+SELECT * FROM aiolocks_step($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
 
 -- name: postgres_put_alone
 SELECT aiolocks_put_alone($1, $2, $3, $4, $5, $6, $7, $8, $9)
@@ -26,7 +22,7 @@ SELECT aiolocks_put_alone($1, $2, $3, $4, $5, $6, $7, $8, $9)
 SELECT aiolocks_drop_alone($1, $2, $3, $4)
 
 -- name: postgres_granted
-SELECT t.ticket, t.fence FROM aiolocks_tickets t JOIN unnest($2::text::bytea[], $3::text::text[]) s (name, ticket)
+SELECT t.ticket, t.fence FROM aiolocks_tickets t JOIN unnest($2::bytea[], $3::text[]) s (name, ticket)
 ON (t.namespace, t.name, t.ticket) = ($1, s.name, s.ticket) WHERE t.granted
 
 -- name: postgres_sweep

@@ -4,9 +4,9 @@ import ssl
 from collections.abc import Callable
 from functools import cache, partial
 
+from ...core.protocol import Target
 from ...errors import BackendError
 from .. import urls
-from ..base import Target
 from . import paths
 from .backend import ZooKeeperBackend
 from .session import Ensemble
@@ -20,7 +20,9 @@ def parse(target: str, namespace: str) -> Target:
     ensemble = Ensemble(url.where, url.hosts, url.path and paths.as_path(url.path), digest, _tls(url.query))
     if url.query:
         raise ValueError(f"unknown ZooKeeper option {next(iter(url.query))!r}, or one that needs ssl=true")
-    return Target(url.where, partial(ZooKeeperBackend, ensemble), None if namespace else paths.as_path)
+    return Target(
+        url.where, partial(ZooKeeperBackend, ensemble), None if namespace else lambda name, kind: paths.as_path(name)
+    )
 
 
 def _tls(query: dict[str, str]) -> Callable[[], ssl.SSLContext] | None:

@@ -7,9 +7,8 @@ from typing import Any
 
 from aiozk import exc, protocol
 
-from ...background import resolve
 from ...errors import BackendError, BackendUnavailable
-from ..wire import OnReply, Wire
+from ..wire import Nonsense, OnReply, Wire
 
 MAX_FRAME = 256 * 2**20  # room for the list of 100,000 long names
 
@@ -38,7 +37,14 @@ class Request:
         self.tail: bytes = kind(path="", **fields).serialize(0)[_PREFIX.size - _LENGTH.size :]
 
     def decode(self, body: bytes) -> Any:
-        return protocol.response_xref[self.opcode].deserialize(body)
+        return decode(protocol.response_xref[self.opcode], body)
+
+
+def decode(kind: Any, body: bytes) -> Any:
+    try:
+        return kind.deserialize(body)
+    except Exception as cause:  # aiozk checks nothing
+        raise Nonsense from cause
 
 
 CHILDREN = Request(protocol.GetChildrenRequest, watch=False)
@@ -66,6 +72,9 @@ class Channel(Wire):
         self.on_event: Callable[[str, bool], None] = lambda path, deleted: None
         self.zxid = 0
         self.xid = 0  # of the last request
+        self.greeting: Any = None
+        self.root_created = 0  # in ms
+        self._chores: dict[Callable[[Channel], None], None] = {}
         self._input = bytearray()
         self._greeted = False
 
@@ -99,26 +108,43 @@ class Channel(Wire):
         data = _PREFIX.pack(length, xid, request.opcode, len(raw)) + raw + request.tail
         self.send(data, partial(self._answered, xid, on_answer))
 
+    def once(self, work: Callable[["Channel"], None]) -> None:
+        """Do this before the next write, however often it is asked for until then."""
+        if not self._chores:
+            self._loop.call_soon(self.flush)
+        self._chores[work] = None
+
+    def do_chores(self) -> None:
+        chores, self._chores = self._chores, {}
+        for work in chores:
+            work(self)
+
+    def flush(self) -> None:
+        self.do_chores()
+        super().flush()
+
+    def after(self, callback: Callable[[], None]) -> None:
+        """Call back once every request so far has been answered."""
+        self.do_chores()
+        if not self.pending:
+            return callback()
+        last = self.pending[-1]
+
+        def both(reply: object) -> None:
+            last(reply)
+            if self.error is None:
+                callback()
+
+        self.pending[-1] = both
+
     async def ask(self, *requests: tuple[Request, str]) -> list[Answer]:
         answers: list[Answer] = []
         for request, path in requests:
             self.request(request, path, answers.append)
-        done = self._loop.create_future()
-
-        def finish(reply: object) -> None:
-            resolve(done, None)
-            last(reply)
-
-        if self.error is None:
-            last, self.pending[-1] = self.pending[-1], finish
-            await done
-        if self.error is not None:
-            raise self.error.about(None)
+        await self.reply_to(lambda done: self.after(partial(done, None)))
         return answers
 
-    def _answered(self, xid: int, on_answer: OnReply | None, reply: tuple[int, Answer] | BackendError) -> None:
-        if isinstance(reply, BackendError):
-            return
+    def _answered(self, xid: int, on_answer: OnReply | None, reply: tuple[int, Answer]) -> None:
         if reply[0] != xid or (type(reply[1]) is int and reply[1] in _ENDS_CONNECTION):
             self.abort(BackendUnavailable(f"{self.where} broke off the session's connection"))
         elif on_answer is not None:
@@ -131,7 +157,7 @@ class Channel(Wire):
         while self.error is None and len(buffer) - start >= 4:
             length = _LENGTH.unpack_from(buffer, start)[0]
             if not _HEADER.size <= length <= (MAX_FRAME if self._greeted else 1024):
-                raise ValueError(f"a frame of {length} bytes")
+                raise Nonsense
             if len(buffer) - start - 4 < length:
                 break
             self._dispatch(bytes(buffer[start + 4 : start + 4 + length]))
@@ -141,12 +167,11 @@ class Channel(Wire):
     def _dispatch(self, frame: bytes) -> None:
         if not self._greeted:
             self._greeted = True
-            greeting = protocol.ConnectResponse.deserialize(frame)
-            return self.pending.popleft()(greeting)
+            return self.answer(decode(protocol.ConnectResponse, frame))
         xid, zxid, code = _HEADER.unpack_from(frame)
         if xid == protocol.WATCH_XID:
-            event = protocol.WatchEvent.deserialize(frame[_HEADER.size :])
+            event = decode(protocol.WatchEvent, frame[_HEADER.size :])
             self.on_event(event.path or "", event.type == event.DELETED)
         else:
             self.zxid = max(zxid, self.zxid)
-            self.pending.popleft()((xid, code or frame[_HEADER.size :]))
+            self.answer((xid, code or frame[_HEADER.size :]))

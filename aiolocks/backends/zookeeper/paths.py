@@ -5,7 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from ...tickets import UNLIMITED, Ticket
+from ...core.protocol import Ticket
+from ...tickets import UNLIMITED
 
 LAST_SEQUENCE = 2**31 - 1  # the server's counter sticks here, or goes negative
 UNIQUE = len("_c_") + 36  # this much of our node's name tells it from all others
@@ -60,3 +61,9 @@ def place(child: str) -> Place | None:
 
 def places(children: list[str]) -> list[Place]:
     return sorted(filter(None, map(place, children)))
+
+
+def lineage(path: str) -> list[str]:
+    """The path's ancestors from the top down, and then itself."""
+    parts = path.split("/")
+    return ["/".join(parts[:end]) for end in range(2, len(parts) + 1)]

@@ -1,0 +1,49 @@
+-- One script is made of batch.lua, guards.lua, queue.lua and steps.lua. This part reads the call.
+--
+-- KEYS: a queue for each step; if shared, a gate for each step; then the state, unless alone.
+-- The state is one hash that outlives the names: the last fence, and what the guards remember.
+
+local serial = tonumber(ARGV[1]) -- echoed, so that no reply is taken for another's
+local home = ARGV[2] -- the state's key, and the start of every channel
+local mine = ARGV[3] -- ":<owner>:<label>", which ends each of the caller's tickets
+local owner = ARGV[4] -- ends in "-<lease in ms>"; empty if the steps concern no ticket of the caller's
+local lease = ARGV[5] -- ms
+local epoch = ARGV[6] -- of the caller's connection
+local options = ARGV[7] -- words, which `has` finds
+local count = tonumber(ARGV[8]) -- of steps. Each is a verb, an argument, and in a quorum a hint
+local FIRST_STEP = 9
+
+local function has(option) return options:find(option, 1, true) end
+local shared = options ~= '' and has('shared') -- with other libraries, through a gate under the plain name
+local quorum = options ~= '' and has('quorum') -- this is one of Redlock's servers
+-- The others: `alone`, without the state, while a slot moves; and those that guards.lua explains.
+
+-- A step's result is a holder's fence; a waiter's {fence, ms until it should look again, number ahead}; or:
+local GONE, BUSY, DEFERRED, EVICTING = 0, -1, -2, -3
+local results, admitted = {}, {} -- the second has a number and a fence for each of the caller's that is admitted
+local reply = {serial, results, admitted} -- and the guards' digest, if they ran
+
+local call, format = redis.call, string.format
+local clock, now, deadline, state, fence, reserved
+
+local function read_clock()
+  local time = call('TIME')
+  clock = time[1] * 1000000 + time[2]
+  now = (clock - clock % 1000) / 1000
+  deadline = format('%d', now + lease)
+end
+
+-- Above all earlier fences, and by the clock above those of before an empty restart. In a quorum,
+-- it takes the caller's proposal if that is as good, so that the servers agree with no second round.
+-- A batch writes the counter once, ahead of its need.
+local function next_fence(proposal, least)
+  reserved = reserved or tonumber(state[1]) or 0
+  local lowest = (fence or reserved) + 1
+  local fits = proposal and proposal >= lowest and math.abs(proposal - clock) < 250000
+  fence = fits and proposal or math.max(lowest, clock, least or 0)
+  if fence > reserved then
+    reserved = fence + count - 1
+    call('HSET', home, 'fence', format('%d', reserved))
+  end
+  return fence
+end

@@ -1,0 +1,95 @@
+"""Pipelined statements on a PostgreSQL connection that asyncpg has opened.
+
+asyncpg runs one statement at a time, from a task. A withdrawal must be written at once, whatever else is
+under way, since the loop may never run again. So the few messages that this takes are ours.
+"""
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..wire import Nonsense, OnReply, Wire
+
+_HEAD, _INT, _SHORT = struct.Struct("!ci"), struct.Struct("!i"), struct.Struct("!h")
+_RUN = b"D\0\0\0\6P\0" + b"E\0\0\0\x09\0\0\0\0\0" + b"S\0\0\0\4"  # Describe, Execute and Sync
+_BYTEA, _TEXT = 17, 25  # every other column that we ask for is an integer or a boolean
+
+Failure = dict[str, str]
+"""The fields of an error: C is its SQLSTATE, and M its message."""
+
+
+def _message(kind: bytes, body: bytes) -> bytes:
+    return _HEAD.pack(kind, len(body) + 4) + body
+
+
+def _integer(data: bytes) -> int:
+    return int.from_bytes(data, signed=True)
+
+
+class PgWire(Wire):
+    """A reply is a list of rows, or a `Failure`."""
+
+    def __init__(self, where: str) -> None:
+        super().__init__(where)
+        self.on_notification: Callable[[str], None] = lambda payload: None
+        self._input = bytearray()
+        self._columns: list[Callable[[bytes], Any]] = []
+        self._rows: list[list[Any]] = []
+        self._failure: Failure | None = None
+        self._prepared: set[bytes] = set()
+
+    def script(self, text: str, on_reply: OnReply) -> None:
+        """Run statements that take no values, and whose rows are of no interest, in one transaction."""
+        self.send(_message(b"Q", text.encode() + b"\0"), on_reply)
+
+    def run(self, text: str, values: Sequence[object], on_reply: OnReply, name: bytes = b"") -> None:
+        """Values travel apart from the statement: bytes as they are, and the rest as text. A `name` keeps the plan."""
+        parse = b""
+        if name not in self._prepared:
+            parse = _message(b"P", b"%b\0%b\0\0\0" % (name, text.encode()))
+            self._prepared |= {name} - {b""}
+        count, formats, fields = _SHORT.pack(len(values)), [], list[bytes]()
+        for value in values:
+            formats.append(b"\0\1" if type(value) is bytes else b"\0\0")
+            data = value if type(value) is bytes else str(value).encode()
+            fields += _INT.pack(len(data)), data
+        bind = b"".join([b"\0", name, b"\0", count, *formats, count, *fields, b"\0\1\0\1"])  # rows come in binary
+        self.send(parse + _message(b"B", bind) + _RUN, on_reply, now=True)
+
+    def receive(self, data: bytes) -> None:
+        self._input += data
+        data, start = bytes(self._input), 0
+        while self.error is None and len(data) - start >= 5:
+            kind, length = _HEAD.unpack_from(data, start)
+            if length < 4:
+                raise Nonsense
+            if (end := start + 1 + length) > len(data):
+                break
+            if kind == b"D":
+                self._rows.append(self._row(data, start + 7))
+            elif kind in b"ZTEA":
+                self._dispatch(kind, data[start + 5 : end])
+            start = end
+        del self._input[:start]
+
+    def _row(self, data: bytes, at: int) -> list[Any]:
+        row = []
+        for decode in self._columns:
+            [size], at = _INT.unpack_from(data, at), at + 4
+            row.append(None if size < 0 else decode(data[at : (at := at + size)]))
+        return row
+
+    def _dispatch(self, kind: bytes, body: bytes) -> None:
+        if kind == b"Z":
+            reply, self._rows, self._failure = self._failure or self._rows, [], None
+            self.answer(reply)
+        elif kind == b"T":
+            self._columns, at = [], 2
+            while at < len(body):
+                at = body.index(0, at) + 19  # past its name and six numbers, of which the third is its type
+                [type_id] = _INT.unpack_from(body, at - 12)
+                self._columns.append(bytes if type_id == _BYTEA else bytes.decode if type_id == _TEXT else _integer)
+        elif kind == b"E":
+            self._failure = {field[:1]: field[1:] for field in body.decode(errors="replace").split("\0")}
+        else:
+            self.on_notification(body[4:].split(b"\0")[1].decode())

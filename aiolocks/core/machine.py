@@ -1,0 +1,361 @@
+"""Every change in the state of a client's tickets.
+
+Each call is given the time and runs to its end, so no cancellation can cut a step in two. What others must
+hear of is left in `notices`, what must be sent in the outbox, and when to call `tick` in `due`.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Sequence
+from heapq import heapify, heappop, heappush
+from math import inf
+from typing import Literal
+
+from .. import timing
+from ..errors import BackendError
+from ..tickets import Kind
+from .line import Line
+from .outbox import Outbox
+from .protocol import BUSY, GONE, Backend, Batch, Granted, Queued, Result
+from .states import ENDED, HANDED, HELD, LEAVING, LINED, LOST, MOVES, PLACED, QUEUED, LiveTicket, Refusal, State
+
+Notice = Literal["decided", "lost", "left", "settled"]
+
+MOST_LOOKS = 500  # in one tick, so that the loop is not stalled
+GONE_REASON = "its ticket is gone from the server: forced free, expired or deleted"
+
+
+class Machine:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.outbox: Outbox[LiveTicket] = Outbox(backend)
+        self.tickets: dict[int, LiveTicket] = {}  # all that have not ended, by number
+        self.lines: dict[str, Line] = {}
+        self.notices: list[tuple[Notice, LiveTicket]] = []
+        self.to_refill: dict[Line, None] = {}
+        self.due = self.round_at = inf
+        self._looks: list[tuple[float, int]] = []  # a heap; an entry counts only if it is its ticket's `look_at`
+        self._handed: list[LiveTicket] = []
+        self._last_number = 0
+        self._woke = -inf  # when our process last came out of a stall
+
+    def _move(self, ticket: LiveTicket, state: State) -> None:
+        before = ticket.state
+        if state not in MOVES[before]:
+            raise AssertionError(f"a ticket cannot go from {before.name} to {state.name}")
+        ticket.state = state
+        if before > LOST:
+            return
+        line = self.lines[ticket.name]
+        if state is PLACED:
+            line.placed[ticket] = None
+            line.waiting += 1
+        elif state is QUEUED:
+            line.queued += 1
+        elif before is PLACED or before is QUEUED:
+            line.waiting -= 1
+            line.queued -= before is QUEUED
+            if line.lined:  # not at once: waiters that give up together should not each be placed first
+                self.to_refill[line] = None
+        if before is LINED and line.lined:
+            del line.lined[ticket]
+        if state > LOST:
+            line.placed.pop(ticket, None)
+            if not line.placed and not line.lined:
+                del self.lines[ticket.name]
+
+    # What callers ask for
+
+    def ask(self, name: str, kind: Kind, limit: int, timeout_at: float, patient: bool, now: float) -> LiveTicket:
+        """Begin a wait. Its end is noticed as "decided": the ticket is then HELD, or has a `refusal`."""
+        number = self._last_number = self._last_number + 1
+        patient = patient and timeout_at > now
+        ticket = LiveTicket(name, number, kind, limit, patient, self.outbox.lane(name), timeout_at, now)
+        self.tickets[number] = ticket
+        lease = self.backend.lease
+        if self.round_at == inf:
+            self._renew_by(now + timing.RENEWAL * lease)
+        first = now + timing.VALID * lease
+        if timeout_at < first:
+            first = min(first, timeout_at if timeout_at > now else now + timing.LAST_ANSWER)
+            ticket.timeout_at = timeout_at if timeout_at == -inf else max(timeout_at, now)
+        self._look(ticket, first)
+        line = self.lines.get(name)
+        if line is None:
+            self.lines[name] = Line()
+        elif line.lined or not line.has_room(ticket):
+            line.lined = line.lined or OrderedDict()
+            line.lined[ticket] = None
+            if line.queued and not patient:
+                self._refuse(ticket, Refusal.BUSY, now)
+            return ticket
+        self._move(ticket, PLACED)
+        self.outbox.place(ticket)
+        return ticket
+
+    def enter(self, tickets: tuple[LiveTicket, ...], max_hold: float, interrupts: bool, now: float) -> bool:
+        """Begin a hold on these granted tickets, unless one is no longer valid."""
+        for ticket in tickets:
+            if not self.valid(ticket, now):
+                return False
+        for ticket in tickets:
+            ticket.entered, ticket.interrupts = now, interrupts
+            if len(tickets) > 1:
+                ticket.group = tickets
+            if max_hold < inf:
+                ticket.max_hold_at = now + max_hold
+                ticket.valid_until = min(ticket.valid_until, ticket.max_hold_at)
+                self._look(ticket, ticket.valid_until)
+        return True
+
+    def valid(self, ticket: LiveTicket, now: float) -> bool:
+        """Whether it is held now. If it has just run out, it is lost."""
+        if ticket.state is not HELD:
+            return False
+        if ticket.reason is None and now < ticket.valid_until:
+            return True
+        self._lose(ticket, ticket.why_lost(now) or "", now)
+        return False
+
+    def withdraw(self, ticket: LiveTicket, now: float) -> None:
+        """The one release path, from any state. Release, timeout, cancellation, loss and close all end here."""
+        if ticket.state > LOST:
+            return
+        heir = ticket.heir if self.valid(ticket, now) else None
+        ticket.heir, ticket.group, ticket.since = None, (), now
+        if ticket.entered is not None:
+            self.notices.append(("left", ticket))
+        if heir is not None and self._may_hand_over(ticket, heir, now) and self._admit(heir, now):
+            ticket.heir = heir
+            if heir.limit == ticket.limit:  # else the withdrawal may admit others too
+                self._move(ticket, HANDED)
+                ticket.settled = True
+                if not self._handed:
+                    self._look(ticket, now + timing.POSTPONE)
+                return self._handed.append(ticket)
+        if self._handed:
+            self._send_handed()
+        if self.outbox.withdraw(ticket):
+            self._move(ticket, LEAVING)
+            self._look(ticket, now + timing.RELEASE_WAIT)
+        else:
+            self._end(ticket)
+
+    def _may_hand_over(self, ticket: LiveTicket, heir: LiveTicket, now: float) -> bool:
+        """The heir takes this ticket's place, and its limit is no tighter, so the rule grants it unasked."""
+        if self._handed and now > self._handed[0].since + timing.POSTPONED_TOO_LONG:
+            return False  # this holder must wait to hear whether it was evicted in its predecessor's name
+        return heir.state is QUEUED and heir.epoch == ticket.epoch and self.outbox.unbroken(ticket)
+
+    def _send_handed(self) -> None:
+        for ticket in self._handed:
+            self._move(ticket, LEAVING)
+            self.outbox.withdraw(ticket)
+        self._handed.clear()
+
+    def close(self, now: float) -> None:
+        """Refuse the waiters and tell the holders."""
+        for ticket in list(self.tickets.values()):
+            self._refuse(ticket, Refusal.CLOSED, now)
+            self._lose(ticket, "its client was closed", now)
+
+    def abandon(self, reason: str) -> None:
+        """End every ticket with no word to the server. It relies on no invariant, for one may be broken."""
+        for ticket in self.tickets.values():
+            if ticket.state is HELD:
+                ticket.reason = reason
+            ticket.state, ticket.settled = ENDED, True
+        for each in self.tickets, self.lines, self.to_refill, self._handed, self.outbox.lanes, self.outbox.pending:
+            each.clear()
+
+    def batches(self, now: float, hurried: bool = False) -> list[Batch]:
+        """What to send now."""
+        while self.to_refill:
+            line = self.to_refill.popitem()[0]
+            while line.lined and line.has_room(ticket := next(iter(line.lined))):
+                self._move(ticket, PLACED)
+                self.outbox.place(ticket)
+        if hurried:
+            self._send_handed()
+        batches = self.outbox.take(now, hurried)
+        if self.outbox.resume_at < self.due:
+            self.due = self.outbox.resume_at
+        return batches
+
+    # What the back end reports
+
+    def answered(self, batch: Batch, results: Sequence[Result] | BackendError, now: float) -> None:
+        valid_until = batch.sent + timing.VALID * self.backend.lease
+        for ticket, result in self.outbox.answered(batch, results, now):
+            if ticket.state is LEAVING:
+                if not isinstance(result, BackendError):
+                    self._withdrawn(ticket, result is GONE, now)
+                continue
+            confirms = (type(result) is Granted or type(result) is Queued) and batch.sent > ticket.confirmed
+            if confirms and (ticket.state < HELD or self.valid(ticket, now)):  # too late, it revives nothing
+                ticket.confirmed, ticket.excused = batch.sent, -inf
+                ticket.valid_until = valid_until if valid_until < ticket.max_hold_at else ticket.max_hold_at
+                if valid_until < ticket.look_at:  # the server has shortened the lease
+                    self._look(ticket, valid_until)
+            self._hear(ticket, result, now)
+
+    def pushed(self, number: int, result: Result, now: float) -> None:
+        if (ticket := self.tickets.get(number)) is not None and self.outbox.pushed(ticket, result):
+            self._hear(ticket, result, now)
+
+    def changed(self, unsure: Iterable[Hashable], now: float) -> None:
+        self.outbox.changed(unsure)
+        if self.tickets:
+            self._renew_by(now + timing.RENEWAL * self.backend.lease)
+
+    def failed(self, error: BackendError, lanes: Iterable[Hashable], now: float) -> None:
+        keys = set(lanes)
+        for ticket in [ticket for ticket in self.tickets.values() if ticket.lane.key in keys]:
+            self._refuse(ticket, error, now)  # a holder stays valid for as long as it was promised
+
+    def _hear(self, ticket: LiveTicket, result: Result, now: float) -> None:
+        if ticket.state >= HELD:  # one that was handed its lock is Queued until the server sees the release
+            if result is GONE:
+                self._lose(ticket, GONE_REASON, now)
+        elif type(result) is Granted:
+            ticket.fence = result.fence or ticket.fence
+            if not self._admit(ticket, now):
+                self.outbox.renew(ticket)
+        elif type(result) is Queued or result is BUSY:
+            self._must_queue(ticket, result, now)
+        else:
+            self._refuse(ticket, result if isinstance(result, BackendError) else Refusal.LAPSE, now)
+
+    def _admit(self, ticket: LiveTicket, now: float) -> bool:
+        """Nobody enters on an old confirmation: the ticket may have expired since, or be about to."""
+        if now - ticket.confirmed > timing.FRESH * self.backend.lease:
+            return False
+        self._move(ticket, HELD)
+        if ticket.valid_until < ticket.look_at:
+            self._look(ticket, ticket.valid_until)
+        self.notices.append(("decided", ticket))
+        return True
+
+    def _must_queue(self, ticket: LiveTicket, result: Result, now: float) -> None:
+        line = self.lines[ticket.name]
+        if line.lined and not line.queued:  # then so must every ticket behind it
+            for other in [other for other in line.lined if not other.patient]:
+                self._refuse(other, Refusal.BUSY, now)
+        if type(result) is not Queued or not ticket.patient:
+            return self._refuse(ticket, Refusal.BUSY, now)
+        if ticket.state is PLACED:
+            self._move(ticket, QUEUED)
+        ticket.fence, ticket.recheck_at = result.fence, now + result.recheck + timing.SLACK
+        self._look(ticket, ticket.recheck_at)
+        ahead = self.tickets.get(result.behind or 0)
+        if ahead is not None and ahead.state <= HELD and ticket.limit >= ahead.limit:
+            ahead.heir = ticket
+
+    def _refuse(self, ticket: LiveTicket, refusal: Refusal | BackendError, now: float) -> None:
+        if ticket.state < HELD:
+            ticket.refusal = refusal
+            self.notices.append(("decided", ticket))
+            self.withdraw(ticket, now)
+
+    def _lose(self, ticket: LiveTicket, reason: str, now: float) -> None:
+        for each in (ticket.group or (ticket,)) if ticket.state is HELD else ():
+            if each.state is HELD:
+                each.reason = reason if each is ticket else f"lost with {ticket.name!r}: {reason}"
+                each.since = now
+                self._move(each, LOST)
+                self._look(each, now + (1 - timing.VALID) * self.backend.lease)
+                self.notices.append(("lost", each))
+
+    def _withdrawn(self, ticket: LiveTicket, missing: bool, now: float) -> None:
+        """If it was missing, whoever evicted it meant the holder, who by then may have been an heir."""
+        each = ticket if missing else None
+        while each is not None:
+            self._lose(each, GONE_REASON, now)
+            if each.state is LEAVING and each.entered is not None and each.reason is None and not each.settled:
+                each.reason = "its ticket was gone from the server by the time of its release"
+                self.notices.append(("lost", each))
+            each = each.heir if each.state > LOST else None
+        self._end(ticket)
+
+    def _end(self, ticket: LiveTicket) -> None:
+        self._move(ticket, ENDED)
+        ticket.heir, ticket.settled = None, True
+        self.notices.append(("settled", ticket))
+        del self.tickets[ticket.number]
+        if not self.tickets:
+            self._looks.clear()
+
+    # Time
+
+    def tick(self, now: float) -> None:
+        if now - self.due > timing.STALL:
+            self._woke = now
+        looks, left = self._looks, MOST_LOOKS
+        while looks and looks[0][0] <= now and (left := left - 1):
+            when, number = heappop(looks)
+            if (ticket := self.tickets.get(number)) is not None and ticket.look_at == when:
+                ticket.look_at = inf
+                self._look(ticket, self._meet_deadlines(ticket, now))
+        if now >= self.round_at:
+            self.outbox.renew_all()
+            self.round_at = now + timing.RENEWAL * self.backend.lease if self.tickets else inf
+        self.due = min(max(now, looks[0][0]) if looks else inf, self.round_at)
+
+    def _renew_by(self, when: float) -> None:
+        self.round_at = min(self.round_at, when)
+        self.due = min(self.due, when)
+
+    def _look(self, ticket: LiveTicket, when: float) -> None:
+        """Look at it no later than `when`. Too early does no harm, so a deadline that recedes costs nothing."""
+        if when < ticket.look_at:
+            ticket.look_at = when
+            looks, tickets = self._looks, self.tickets
+            heappush(looks, (when, ticket.number))
+            if when < self.due:
+                self.due = when
+            if len(looks) > 4 * len(tickets) + 200:
+                looks[:] = [(each.look_at, number) for number, each in tickets.items() if each.look_at < inf]
+                heapify(looks)
+
+    def _meet_deadlines(self, ticket: LiveTicket, now: float) -> float:
+        """Do what has fallen due in the ticket's state, and return its next deadline."""
+        if ticket.state < HELD:
+            return self._meet_waiters_deadlines(ticket, now)
+        if ticket.state is HELD:
+            return ticket.valid_until if self.valid(ticket, now) else inf
+        if ticket.state is LOST:  # the ticket outlasts the notice, so that the body can stop before anyone enters
+            if now < (end := ticket.since + (1 - timing.VALID) * self.backend.lease):
+                return end
+            self.withdraw(ticket, now)
+        elif ticket.state is HANDED:
+            self._send_handed()
+        elif now < (end := ticket.since + timing.RELEASE_WAIT):
+            return end
+        elif not ticket.settled:
+            ticket.settled = True
+            self.notices.append(("settled", ticket))
+        return inf
+
+    def _meet_waiters_deadlines(self, ticket: LiveTicket, now: float) -> float:
+        if now >= ticket.recheck_at:
+            ticket.recheck_at = inf
+            self.outbox.renew(ticket)
+        if now >= ticket.timeout_at:
+            ticket.patient = False  # the first answer decides: a free lock is never reported busy
+            if self.lines[ticket.name].queued and ticket.timeout_at > -inf:
+                self._refuse(ticket, Refusal.BUSY, now)
+                return inf
+        # Until its own step is sent, an answer to any other shows that the server is there.
+        heard = min(ticket.lane.heard, ticket.owed)
+        deferred = min(ticket.lane.deferred, ticket.since + timing.MOST_DEFERRED)
+        contact, lease = max(ticket.since, heard, deferred), self.backend.lease
+        if ticket.timeout_at == -inf:
+            end = contact + min(lease, timing.FIRST_ANSWER)
+        else:
+            end = min(contact + lease, max(ticket.timeout_at, deferred) + timing.LAST_ANSWER)
+        if now >= end and ticket.excused == -inf:
+            ticket.excused = self._woke + timing.EXCUSE  # only once, or a lagging loop would never time out
+        if now < (end := max(end, ticket.excused)):
+            return min(end, ticket.recheck_at, ticket.timeout_at if ticket.timeout_at > now else inf)
+        backlog = ticket.timeout_at > -inf and heard > ticket.timeout_at
+        self._refuse(ticket, Refusal.BACKLOG if backlog else Refusal.SILENCE, now)
+        return inf

@@ -1,0 +1,267 @@
+"""What to send to a back end, in what order, and what to send again."""
+
+from collections import deque
+from collections.abc import Hashable, Iterable, Sequence
+from math import inf
+from operator import attrgetter
+from typing import Any, Final, Generic, TypeVar
+
+from .. import timing
+from ..errors import BackendError, BackendUnavailable
+from ..tickets import Kind
+from .protocol import AGAIN, BUSY, DEFERRED, GONE, WITHDRAWN, Backend, Batch, Granted, Queued, Result, Ticket, Verb
+
+# Steps unanswered on one connection, beyond which no more of a sort are sent. A renewal waits behind
+# whatever has gone before it, and a client places nothing more while it can barely renew what it has.
+MOST_FOR_PLACING = 600
+MOST_FOR_WITHDRAWING = 1000  # if hurried, for each second of the lease
+MOST_FOR_RENEWING = 2000
+RENEWALS_A_SECOND = 100_000  # more are allowed on a distant server, to fill the round trip at this rate
+
+UNPLACED: Final = 0
+STORED: Final = 1
+MISSING: Final = 2
+UNWANTED: Final = 3
+
+
+class Lane:
+    """The tickets that may share a batch. A queue may list one whose step is no longer called for."""
+
+    def __init__(self, key: Hashable) -> None:
+        self.key: Any = key
+        self.tickets: dict[Parcel, None] = {}
+        self.renewals: deque[Parcel] = deque()
+        self.withdrawals: deque[Parcel] = deque()
+        self.placings: deque[Parcel] = deque()
+        self.connection: Hashable | None = None
+        self.epoch = self.batches = self.steps = 0  # the last two count what is unanswered
+        self.in_doubt = False
+        self.heard = self.deferred = self.paused_until = -inf
+        self.round_trip = inf
+        self.error: BackendError | None = None  # of the last batch
+
+
+class Parcel(Ticket):
+    """A ticket with the outbox's notes on it."""
+
+    __slots__ = ("epoch", "lane", "overtaken", "owed", "patient", "phase", "sends")
+
+    def __init__(self, name: str, number: int, kind: Kind, limit: int, patient: bool, lane: Lane) -> None:
+        self.name = name
+        self.number = number
+        self.kind = kind
+        self.limit = limit
+        self.patient = patient  # it will queue
+        self.lane = lane
+        self.phase = UNPLACED
+        self.sends = 0  # attempts that may have been applied: at placing it, and then at withdrawing it
+        self.owed = inf  # when its oldest unanswered step was sent
+        self.epoch = -1  # in which the server last vouched for it
+        self.overtaken = False  # a push came before the answer to its placing
+
+
+P = TypeVar("P", bound=Parcel)
+
+
+class Outbox(Generic[P]):
+    """A ticket is sent the step that its phase calls for at that moment, so no retry can undo a later step."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.lanes: dict[Hashable, Lane] = {}
+        self.pending: dict[Lane, None] = {}  # those with something to send
+        self.fresh = 0  # steps added since the last were taken
+        self.batches = 0  # unanswered
+        self.resume_at = inf  # when the first pause ends
+        self._load: dict[Hashable, int] = {}  # unanswered steps, by connection
+
+    def lane(self, name: str) -> Lane:
+        key = self.backend.lane(name)
+        return self.lanes.get(key) or self.lanes.setdefault(key, Lane(key))
+
+    def place(self, ticket: P) -> None:
+        lane = ticket.lane
+        lane.tickets[ticket] = self.pending[lane] = None
+        lane.placings.append(ticket)
+        self.fresh += 1
+
+    def renew(self, ticket: P) -> None:
+        if ticket.phase == STORED:
+            ticket.lane.renewals.appendleft(ticket)
+            self.pending[ticket.lane] = None
+
+    def renew_all(self) -> None:
+        for lane in self.lanes.values():
+            if len(lane.renewals) < len(lane.tickets):  # else a whole round is still to go
+                lane.renewals.extend(lane.tickets)
+                self.pending[lane] = None
+
+    def withdraw(self, ticket: P) -> bool:
+        """Returns whether that takes a step, which it does if the server may have the ticket."""
+        lane, sends = ticket.lane, ticket.sends
+        ticket.phase, ticket.sends = UNWANTED, 0
+        if not sends:
+            lane.tickets.pop(ticket, None)
+            return False
+        lane.withdrawals.append(ticket)
+        self.pending[lane] = None
+        self.fresh += 1
+        return True
+
+    def unbroken(self, ticket: P) -> bool:
+        """Whether the server has vouched for it on a connection that still stands, and so cannot have restarted."""
+        lane = ticket.lane
+        return ticket.epoch == lane.epoch and self.backend.connection(lane.key) is lane.connection
+
+    def changed(self, unsure: Iterable[Hashable]) -> None:
+        for key in unsure:
+            if key in self.lanes:
+                self._reconnect(self.lanes[key], None)
+        for lane in self.lanes.values():
+            if lane.tickets and (connection := self.backend.connection(lane.key)) is not lane.connection:
+                self._reconnect(lane, connection)
+
+    def _reconnect(self, lane: Lane, connection: Hashable | None) -> None:
+        """Nothing that was sent before counts: every ticket is sent its step again."""
+        lane.in_doubt |= lane.batches > 0
+        self._unload(lane, lane.batches, lane.steps)
+        lane.connection, lane.round_trip = connection, inf
+        lane.epoch += 1
+        tickets = lane.tickets if connection is not None else {}
+        lane.renewals = deque(ticket for ticket in tickets if ticket.phase == STORED)
+        lane.withdrawals = deque(ticket for ticket in tickets if ticket.phase == UNWANTED)
+        lane.placings = deque(ticket for ticket in tickets if ticket.phase == UNPLACED)
+        self.pending[lane] = None
+
+    def _unload(self, lane: Lane, batches: int, steps: int) -> None:
+        self.batches -= batches
+        lane.batches -= batches
+        lane.steps -= steps
+        if load := self._load.pop(lane.connection, 0) - steps:
+            self._load[lane.connection] = load
+
+    def take(self, now: float, hurried: bool = False) -> list[Batch]:
+        """The batches to send now. If `hurried`, withdrawals wait for neither a pause nor a fuller batch."""
+        batches: list[Batch] = []
+        self.fresh, self.resume_at = 0, inf
+        for lane in list(self.pending):
+            connection = self.backend.connection(lane.key) if lane.tickets else None
+            if connection is None or connection is not lane.connection:
+                self._reconnect(lane, connection)
+            while lane.renewals or lane.withdrawals or lane.placings:
+                hurry = hurried and bool(lane.withdrawals)
+                if now < lane.paused_until and not hurry:
+                    self.resume_at = min(self.resume_at, lane.paused_until)
+                    break
+                load = self._load.get(connection, 0)
+                if (steps := self._fill(lane, load, hurry, now)) is None:
+                    break
+                if steps:
+                    self.batches += 1
+                    lane.batches += 1
+                    lane.steps += len(steps)
+                    self._load[connection] = load + len(steps)
+                    batches.append(Batch(steps, lane.key, connection, lane.epoch, lane.in_doubt, hurry, now))
+            else:
+                del self.pending[lane]
+        return batches
+
+    def _fill(self, lane: Lane, load: int, hurry: bool, now: float) -> dict[Ticket, Verb] | None:
+        """The next batch's steps, or None if it must wait for an answer."""
+        size, renewals, withdrawals, placings = self.backend.batch_size, lane.renewals, lane.withdrawals, lane.placings
+        if load >= MOST_FOR_PLACING:
+            distance = RENEWALS_A_SECOND * lane.round_trip if lane.round_trip < inf else 0
+            renewals = renewals if load < MOST_FOR_RENEWING + distance else _NONE
+            if not renewals and load >= MOST_FOR_WITHDRAWING * (self.backend.lease if hurry else 1):
+                return None
+            placings = _NONE
+        ready = len(renewals) + len(withdrawals) + len(placings)
+        if not ready or (ready < size and lane.batches >= self.backend.window and not hurry):
+            return None
+        steps: dict[Ticket, Verb] = {}
+        if renewals:
+            room = size - min(len(withdrawals), size // 4)  # a long round must not hold up every release
+            while renewals and len(steps) < room:
+                if (ticket := renewals.popleft()).phase == STORED:
+                    steps[ticket] = "renew"
+                    if now < ticket.owed:
+                        ticket.owed = now
+        while withdrawals and len(steps) < size:
+            if (ticket := withdrawals.popleft()) in lane.tickets:
+                steps[ticket] = "withdraw"
+                ticket.sends += 1
+        while placings and len(steps) < size:
+            if (ticket := placings.popleft()).phase == UNPLACED:
+                steps[ticket] = "place" if ticket.patient else "try"
+                ticket.sends += 1
+                if now < ticket.owed:
+                    ticket.owed = now
+        return steps
+
+    def answered(self, batch: Batch, results: Sequence[Result] | BackendError, now: float) -> list[tuple[P, Result]]:
+        """The results that are news. A withdrawal's is GONE only if the ticket had certainly gone before it."""
+        if (lane := self.lanes.get(batch.lane)) is None or batch.epoch != lane.epoch:
+            return []
+        self._unload(lane, 1, len(batch.steps))
+        if isinstance(results, BackendError):
+            lane.error, lane.in_doubt, results = results, True, [results] * len(batch.steps)
+        else:
+            lane.error, lane.heard = None, now
+            if now - batch.sent < lane.round_trip:
+                lane.round_trip = now - batch.sent
+        news: list[tuple[P, Result]] = []
+        again: list[P] = []
+        steps: dict[P, Verb] = batch.steps  # type: ignore[assignment]
+        for (ticket, verb), result in zip(steps.items(), results, strict=True):
+            if ticket.phase == UNWANTED and verb != "withdraw":
+                continue
+            if type(result) is Granted or type(result) is Queued:
+                ticket.owed, ticket.epoch = inf, batch.epoch
+                if ticket.phase == UNPLACED:
+                    ticket.phase = STORED
+                    if ticket.overtaken:
+                        self.renew(ticket)
+            elif verb == "withdraw" and (result is WITHDRAWN or result is GONE):
+                del lane.tickets[ticket]
+                result = result if ticket.sends == 1 else WITHDRAWN
+            elif result is GONE:
+                ticket.phase = MISSING
+            elif result is BUSY:
+                ticket.phase, ticket.sends = MISSING, 0
+            else:
+                again.append(ticket)
+                if result is not AGAIN:
+                    lane.paused_until = now + timing.RETRY
+                elif verb == "withdraw":
+                    ticket.sends -= 1
+                if result is DEFERRED:
+                    lane.deferred = now
+                if not isinstance(result, BackendError) or isinstance(result, BackendUnavailable):
+                    continue
+            news.append((ticket, result))
+        if again:
+            self._resend(lane, again)
+        elif batch.in_doubt:
+            lane.in_doubt = False
+        return news
+
+    def _resend(self, lane: Lane, tickets: list[P]) -> None:
+        lane.renewals.extendleft(ticket for ticket in tickets if ticket.phase == STORED)
+        lane.withdrawals.extendleft(ticket for ticket in reversed(tickets) if ticket.phase == UNWANTED)
+        if unplaced := [ticket for ticket in tickets if ticket.phase == UNPLACED]:  # first come, first sent
+            lane.placings = deque(sorted([*unplaced, *lane.placings], key=attrgetter("number")))
+        self.pending[lane] = None
+
+    def pushed(self, ticket: P, result: Result) -> bool:
+        """Whether a push is news as it stands. If it cannot be taken so, the ticket is renewed to find out."""
+        if ticket.phase == UNPLACED:
+            ticket.overtaken = True
+        elif result is AGAIN:
+            self.renew(ticket)
+        elif ticket.phase == STORED:
+            ticket.phase = MISSING if result is GONE else STORED
+            return True
+        return False
+
+
+_NONE: deque[Parcel] = deque()

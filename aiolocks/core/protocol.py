@@ -1,0 +1,157 @@
+"""What a back end is given, and what it gives back. docs/new-backend.md walks through it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from math import inf
+from typing import Any, Literal, Protocol
+
+from ..errors import BackendError
+from ..tickets import Entry, Kind
+
+
+class Ticket:
+    """What a back end stores. With the client's `owner`, `number` makes an id that is never used again."""
+
+    __slots__ = ("kind", "limit", "name", "number")
+
+    name: str
+    number: int
+    kind: Kind
+    limit: int
+
+
+Verb = Literal["place", "try", "renew", "withdraw"]
+"""Each is safe to apply twice. To place a ticket that is there renews it. A try need not be stored if it must queue."""
+
+
+@dataclass(slots=True)
+class Batch:
+    """Steps to apply in order, after those of earlier batches on the same connection."""
+
+    steps: dict[Ticket, Verb]
+    lane: Any
+    connection: Any
+    epoch: int  # rises with each new connection of the lane
+    in_doubt: bool  # a batch of an earlier epoch went unanswered, and must place nothing after this one
+    hurried: bool  # the loop may never run again, so it must leave the process before `send` returns
+    sent: float
+
+
+@dataclass(slots=True)
+class Granted:
+    fence: int  # or 0, for the one that it was queued with
+
+
+@dataclass(slots=True)
+class Queued:
+    fence: int
+    recheck: float = inf  # seconds until its way may clear with no push, as when a ticket ahead expires
+    behind: int | None = None  # the number of this client's ticket directly ahead, if that is known
+
+
+class Word(Enum):
+    """The results that carry no details."""
+
+    GONE = auto()  # the ticket was not there to renew or withdraw
+    BUSY = auto()  # a try would have had to queue, and is not stored
+    WITHDRAWN = auto()
+    DEFERRED = auto()  # the server answers, but will place nothing yet
+    AGAIN = auto()  # the step was not applied: send it again now. As a push: renew the ticket, for there is news
+
+
+GONE, BUSY, WITHDRAWN, DEFERRED, AGAIN = Word
+
+Result = Granted | Queued | Word | BackendError
+"""As an answer, `Granted` and `Queued` vouch that the server keeps the ticket for a lease from the batch's sending.
+
+A step that meets `BackendUnavailable` is sent again. Any other `BackendError` also ends the ticket's wait.
+"""
+
+
+class Listener(Protocol):
+    """Where a back end reports, on the event loop. No call raises."""
+
+    def answered(self, batch: Batch, results: Sequence[Result] | BackendError) -> None:
+        """One result for each step, or one error for all. Owed for each batch, unless its connection ends."""
+
+    def pushed(self, number: int, result: Result) -> None:
+        """News of a ticket that answers no step, and so says nothing of its lease."""
+
+    def changed(self, unsure: Iterable[Hashable] = ()) -> None:
+        """A connection has come or gone. Lanes in `unsure` may have missed a push, though theirs has not."""
+
+    def failed(self, error: BackendError, lanes: Iterable[Hashable] = (None,)) -> None:
+        """Waiting will not bring these lanes a connection: their server refuses, or has never been reached."""
+
+    def crashed(self, bug: Exception) -> None:
+        """The back end's own code has failed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    lease: float
+    namespace: str
+    label: str
+    owner: str  # 20 hexadecimal digits, for this client on this event loop alone
+
+
+class Backend(ABC):
+    """The storage of one client on one event loop. What to send, when, and what it means is decided for it."""
+
+    batch_size = 200  # so that no batch stalls the server
+    early = 32  # so many steps are sent without waiting for the loop's turn to end
+    window = 4  # with so many batches of a lane unanswered, steps wait to fill another
+
+    def __init__(self, settings: Settings, listener: Listener) -> None:
+        self.settings = settings
+        self.listener = listener
+        self.lease = settings.lease  # set it, before a connection is handed out, if the server decides
+
+    def lane(self, name: str) -> Hashable:
+        """Names in one lane may share a batch. A name never changes lanes."""
+        return None
+
+    @abstractmethod
+    def connection(self, lane: Any) -> Hashable | None:
+        """The lane's connection: a new object whenever the server may have changed. Else start one, and return None."""
+
+    @abstractmethod
+    def send(self, batch: Batch) -> None:
+        """Start on the batch, without blocking. Every step also drops the dead ahead, and admits whom the rule does."""
+
+    @abstractmethod
+    async def connect(self) -> None:
+        """Return once the server has answered."""
+
+    @abstractmethod
+    async def entries(self, name: str, most: int | None = None) -> list[Entry]:
+        """The live tickets of a name in queue order: all of them, or at least the first `most`."""
+
+    @abstractmethod
+    async def names(self, prefix: str) -> list[str]:
+        """The names with live tickets, in any order."""
+
+    @abstractmethod
+    async def evict(self, name: str, entries: list[Entry]) -> None:
+        """Remove these very tickets, whoever owns them."""
+
+    def trouble(self, lane: Any) -> BackendError | None:
+        """Why the lane's server is out of reach, if that is known."""
+        return None
+
+    async def close(self) -> None:  # noqa: B027
+        """Drop all connections and stop all work."""
+
+    def disown(self) -> None:  # noqa: B027
+        """Never touch the connections again: they are a parent process's, or a closed loop's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A parsed `connect` target. `where` names it, with no password. `check` may refuse a name or a kind."""
+
+    where: str
+    open: Callable[[Settings, Listener], Backend]
+    check: Callable[[str, Kind], object] | None = None

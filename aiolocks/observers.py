@@ -1,0 +1,57 @@
+"""Log handlers and span exporters are the application's code. They may raise or block, and no lock must notice."""
+
+import logging
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+
+from . import clock, timing
+
+MOST_BEHIND = 10_000  # calls kept for an observer that is stuck; beyond that the oldest are dropped
+
+
+class _Aside:
+    """Runs calls in order, in a thread that ends with them. The caller waits a little, so a quick one is done."""
+
+    def __init__(self) -> None:
+        self._calls: deque[Callable[[], object]] = deque(maxlen=MOST_BEHIND)
+        self._working = threading.Lock()
+        self._rested = 0.0  # when the waiting so far has been made up for
+
+    def run(self, call: Callable[..., object], *arguments: object) -> None:
+        self._calls.append(partial(copy_context().run, call, *arguments))
+        if not self._working.acquire(blocking=False):
+            return
+        began, worker = clock.now(), threading.Thread(target=self._work, name="aiolocks observers", daemon=True)
+        try:
+            worker.start() if not sys.is_finalizing() else self._work()
+        except RuntimeError:  # no thread can be started
+            return self._work()
+        owed = max(0.0, self._rested - began)
+        if worker.is_alive():
+            worker.join(timing.OBSERVER * (1 - owed))
+        self._rested = began + min(1.0, owed + (clock.now() - began) / timing.OBSERVER)
+
+    def _work(self) -> None:
+        while True:
+            while self._calls:
+                with suppress(BaseException):
+                    self._calls.popleft()()
+            self._working.release()
+            if not (self._calls and self._working.acquire(blocking=False)):
+                return
+
+
+aside = _Aside()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=partial(_Aside.__init__, aside))
+
+
+def log(level: int, message: str, *values: object, error: BaseException | None = None) -> None:
+    if (logger := logging.getLogger("aiolocks")).isEnabledFor(level):
+        aside.run(partial(logger.log, level, message, *values, exc_info=error))

@@ -1,0 +1,91 @@
+"""One timer for a session, on the clock of its leases.
+
+An event loop's own timers stand still in a suspend, and jump or stop under a test's frozen clock. So on
+Linux the kernel's are used. Elsewhere the loop's are, in short stretches, so that a suspend is soon noticed.
+"""
+
+import asyncio
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from functools import cache
+from math import inf, modf
+from typing import Any
+
+from .. import clock, timing
+from ..background import resolve
+
+
+class LoopAlarm:
+    """Calls `ring` at `due`, or sooner."""
+
+    def __init__(self, ring: Callable[[], None]) -> None:
+        self.due = inf
+        self._loop = asyncio.get_running_loop()
+        self._ring = ring
+        self._timer: asyncio.TimerHandle | None = None
+
+    def set(self, due: float) -> None:
+        LoopAlarm.close(self)
+        self.due = due
+        self._timer = self._loop.call_later(min(due - clock.now(), timing.STALL), self._rings, context=Context())
+
+    def _rings(self) -> None:
+        self.due = inf
+        self._ring()
+
+    def close(self) -> None:
+        self.due = -inf  # nothing is sooner, so nobody sets it again
+        if self._timer is not None:
+            self._timer.cancel()
+
+
+@cache
+def _libc() -> tuple[Any, Any]:
+    import ctypes  # `os` has these calls only from Python 3.13
+
+    return ctypes.CDLL(None), ctypes.c_long * 4
+
+
+class KernelAlarm(LoopAlarm):
+    def __init__(self, ring: Callable[[], None]) -> None:
+        super().__init__(ring)
+        self._fd: int = _libc()[0].timerfd_create(7, os.O_NONBLOCK | os.O_CLOEXEC)  # CLOCK_BOOTTIME
+        if self._fd < 0:
+            raise OSError("aiolocks cannot make a timer; has the process too many open files?")
+        Context().run(self._loop.add_reader, self._fd, self._rings)
+
+    def set(self, due: float) -> None:
+        self.due = due
+        (libc, timespecs), (fraction, whole) = _libc(), modf(max(due - clock.now(), 1e-9))
+        libc.timerfd_settime(self._fd, 0, timespecs(0, 0, int(whole), int(fraction * 1e9) or 1), None)
+
+    def _rings(self) -> None:
+        with suppress(BlockingIOError):  # it has been set again since it went off
+            os.read(self._fd, 8)
+            super()._rings()
+
+    def close(self) -> None:
+        if self.due > -inf:
+            self.due = -inf
+            if not self._loop.is_closed():
+                self._loop.remove_reader(self._fd)
+            os.close(self._fd)
+
+
+Alarm: type[LoopAlarm] = KernelAlarm if sys.platform == "linux" else LoopAlarm
+
+
+async def until(condition: Callable[[], object], seconds: float = inf) -> None:
+    """For rare waits on what another thread, or a closing loop, may bring about."""
+    deadline = clock.now() + seconds
+    while not condition() and clock.now() < deadline:
+        rung = asyncio.get_running_loop().create_future()
+        alarm = Alarm(lambda: resolve(rung, None))  # noqa: B023
+        try:
+            alarm.set(clock.now() + timing.GLANCE)
+            await rung
+        finally:
+            alarm.close()

@@ -1,0 +1,100 @@
+"""A block ties a hold to its owner. Only a subclass knows what an owner is, and how to stop one."""
+
+import logging
+from asyncio import TimerHandle
+from collections.abc import Hashable
+from contextvars import ContextVar
+from typing import Any
+
+from .. import clock, timing
+from ..core.states import HELD, LiveTicket
+from ..errors import LockLost
+from ..observers import log
+from .session import Session
+
+_innermost: ContextVar["Block | None"] = ContextVar("aiolocks_block", default=None)
+"""The last block that this owner entered, or that its parent was in when it was spawned."""
+
+
+def loss_of(tickets: tuple[LiveTicket, ...]) -> LockLost | None:
+    """Reads the clock; any thread may ask."""
+    now = clock.now()
+    for ticket in tickets:
+        if (reason := ticket.why_lost(now)) is not None:
+            return LockLost(reason, name=ticket.name)
+    return None
+
+
+class Block:
+    """A ticket is withdrawn when the last block on it has given up its share."""
+
+    __slots__ = ("hold", "is_open", "outer", "owner", "session", "shares", "tickets", "warned")
+
+    def interrupt(self) -> None:
+        """Stop the body, if that can be done. It is called on the session's loop, perhaps more than once."""
+        raise NotImplementedError
+
+    def title(self) -> str:
+        """The owner, for people."""
+        raise NotImplementedError
+
+    def open(self, owner: Hashable, session: Session, tickets: tuple[LiveTicket, ...], hold: Any) -> None:
+        self.owner = owner
+        self.session = session
+        self.tickets = tickets
+        self.hold = hold
+        self.is_open = self.shares = True
+        self.warned = False
+        self.outer = None
+        if tickets[0] not in session.blocks:  # a re-entry tells a child nothing new
+            self.outer = _innermost.get()
+            _innermost.set(self)
+        for ticket in tickets:
+            session.blocks.setdefault(ticket, []).append(self)
+            session.owned.setdefault((owner, ticket.name), []).append(ticket)
+            if ticket.state is not HELD and ticket.interrupts:  # lost on its way here
+                self.interrupt()
+
+    def close(self, hurried: bool) -> None:
+        self.is_open = False
+        session, unshared = self.session, []
+        for ticket in self.tickets:
+            key = self.owner, ticket.name
+            if len(owned := session.owned[key]) == 1:
+                del session.owned[key]
+            else:
+                owned.remove(ticket)
+            (blocks := session.blocks[ticket]).remove(self)
+            if not blocks:
+                del session.blocks[ticket]
+            if blocks and (blocks[0].shares or is_shared(session, ticket)):
+                session.valid(ticket)
+            else:
+                unshared.append(ticket)
+        if unshared:
+            session.withdraw(unshared, hurried)
+        if self.outer is not None and not self.outer.is_open:
+            self.outer = None
+        if _innermost.get() is self:
+            _innermost.set(self.outer)
+        del self.hold, self.session, self.tickets  # contexts copied inside the block keep the block itself alive
+
+
+def is_shared(session: Session, ticket: LiveTicket) -> bool:
+    return any(block.shares for block in session.blocks.get(ticket, ()))
+
+
+def warn_if_spawned_inside(session: Session, name: str, owner: Hashable, title: str) -> TimerHandle | None:
+    """A wait for the block that spawned the waiter is a deadlock if that block awaits it, which we cannot know."""
+    block = _innermost.get()
+    while block and not (block.is_open and block.owner is not owner and (block.owner, name) in session.owned):
+        block = block.outer
+
+    def warn(block: Block) -> None:
+        if block.is_open and not block.warned:
+            block.warned = True
+            message = "%s has waited %g s for lock %r, held by the block of %s that spawned it; %s"
+            advice = "if that block awaits it, they are deadlocked"
+            log(logging.WARNING, message, title, timing.CHILD_WARNING, name, block.title(), advice)
+
+    return session.loop.call_later(timing.CHILD_WARNING, warn, block) if block else None

@@ -1,0 +1,256 @@
+"""A client on one event loop: it feeds the machine with events and the time, and acts on what comes out."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
+from math import inf
+from typing import Any, Protocol
+
+from .. import clock, timing
+from ..background import Chore, resolve
+from ..core.machine import Machine
+from ..core.protocol import Batch, Result, Settings, Target
+from ..core.states import LOST, LiveTicket
+from ..errors import BackendError, ClientClosed, LockError
+from ..observers import log
+from ..tickets import Kind
+from . import alarm
+from .questions import Questions
+from .reports import Reports
+
+MOST_HURRIED = 16  # batches unanswered, beyond which a hurry waits for the loop's turn to end, so as to batch
+
+
+class Body(Protocol):
+    """What a session knows of a block."""
+
+    def interrupt(self) -> None: ...
+
+
+class Session:
+    def __init__(self, target: Target, settings: Settings, home: dict[Any, "Session"]) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.backend = target.open(settings, self)
+        self.machine = Machine(self.backend)
+        self.questions = Questions(self.backend, target.where)
+        self.reports = Reports(target.where)
+        self.blocks: dict[LiveTicket, list[Any]] = {}  # the open blocks on each ticket, innermost last
+        self.owned: dict[tuple[Hashable, str], list[LiveTicket]] = {}  # the tickets of each owner's open blocks
+        self.watchers: dict[LiveTicket, set[asyncio.Future[None]]] = {}  # woken when it is lost or released
+        self.closing: LockError | None = None  # what callers are told, once it is closing
+        self.ended = self.orphaned = False
+        self.heard = -inf  # when the server last answered
+        self.keepsake: object = None  # lives as long as the session
+        self._home = home
+        self._waits: dict[LiveTicket, asyncio.Future[None]] = {}  # for a grant, and later for the withdrawal
+        self._alarm = alarm.Alarm(self._tick)
+        self._flushing = self._hurried = False
+        home[self.loop] = self
+
+    # What callers ask for
+
+    def ask(self, name: str, kind: Kind, limit: int, timeout_at: float, patient: bool = True) -> LiveTicket:
+        if self.closing is not None:
+            raise self.closing.about(name)
+        machine = self.machine
+        ticket = machine.ask(name, kind, limit, timeout_at, patient, clock.now())
+        if len(machine.tickets) == 1 or machine.outbox.fresh >= self.backend.early:
+            self._flush()
+        self._act()
+        return ticket
+
+    def news_of(self, ticket: LiveTicket) -> "asyncio.Future[None]":
+        future = self._waits[ticket] = self.loop.create_future()
+        return future
+
+    def valid(self, ticket: LiveTicket) -> bool:
+        if self.machine.valid(ticket, clock.now()):
+            return True
+        self._act()
+        return False
+
+    def enter(self, tickets: tuple[LiveTicket, ...], max_hold: float, interrupts: bool) -> bool:
+        entered = self.machine.enter(tickets, max_hold, interrupts, clock.now())
+        if max_hold < inf or not entered:
+            self._act()
+        return entered
+
+    def withdraw(self, tickets: Iterable[LiveTicket], hurried: bool) -> None:
+        """It is `hurried` unless the caller will wait for the reply, and so keep the loop running."""
+        machine, now = self.machine, clock.now()
+        try:
+            for ticket in tickets:
+                machine.withdraw(ticket, now)
+                hurried = hurried or ticket.reason is not None
+        except Exception as bug:
+            return self.crashed(bug)
+        if hurried:
+            self._hurry()
+        elif len(machine.tickets) == 1 or machine.outbox.fresh >= self.backend.early:
+            self._flush()
+        self._act()
+
+    def _hurry(self) -> None:
+        self._hurried = True
+        if self.machine.outbox.batches < MOST_HURRIED or isinstance(sys.exception(), SystemExit | KeyboardInterrupt):
+            self._flush()
+
+    async def settle(self, tickets: Iterable[LiveTicket]) -> None:
+        """Wait until the withdrawals of these tickets are answered, but for less than a second."""
+        try:
+            for ticket in tickets:
+                if not ticket.settled and ticket.state > LOST and ticket not in self._waits:
+                    await self.news_of(ticket)
+        except BaseException:
+            self.withdraw((), hurried=True)
+            raise
+
+    # What the back end reports
+
+    def answered(self, batch: Batch, results: Sequence[Result] | BackendError) -> None:
+        if not isinstance(results, BackendError):
+            self.heard = clock.now()
+        self._report(self.machine.answered, batch, results)
+
+    def pushed(self, number: int, result: Result) -> None:
+        self._report(self.machine.pushed, number, result)
+
+    def changed(self, unsure: Iterable[Hashable] = ()) -> None:
+        self._report(self.machine.changed, unsure)
+
+    def failed(self, error: BackendError, lanes: Iterable[Hashable] = (None,)) -> None:
+        self._report(self.machine.failed, error, lanes)
+
+    def _tick(self) -> None:
+        if clock.now() >= self.machine.round_at:
+            self.reports.find_telemetry()
+        self._report(self.machine.tick)
+
+    def _report(self, event: Callable[..., None], *details: object) -> None:
+        if not self.ended:
+            try:
+                event(*details, clock.now())
+                self._act()
+            except Exception as bug:
+                self.crashed(bug)
+
+    # What comes of it
+
+    def _act(self) -> None:
+        machine = self.machine
+        if machine.due < self._alarm.due and not self.ended:
+            self._alarm.set(machine.due)
+        if machine.notices:
+            self._tell()
+        if not self._flushing and (machine.outbox.pending or machine.to_refill):
+            self._flushing = True
+            self.loop.call_soon(self._flush_scheduled)  # after the tasks just woken, which may add to the batch
+
+    def _flush_scheduled(self) -> None:
+        self._flush()
+        self._flushing = False
+
+    def _flush(self) -> None:
+        machine, hurried, self._hurried = self.machine, self._hurried, False
+        try:
+            for batch in machine.batches(clock.now(), hurried):
+                self.backend.send(batch)
+        except Exception as bug:
+            self.crashed(bug)
+        if machine.due < self._alarm.due and not self.ended:
+            self._alarm.set(machine.due)
+
+    def _tell(self) -> None:
+        """Owners hear first. Logs and telemetry run the application's code, so they come last."""
+        notices, self.machine.notices = self.machine.notices, []
+        reported = False
+        for notice, ticket in notices:
+            if notice == "decided" or notice == "settled":
+                if (future := self._waits.pop(ticket, None)) is not None and not future.done():
+                    future.set_result(None)
+            elif notice == "lost" or self.watchers or self.reports.telemetry:
+                reported = True
+                self._stop_holders(ticket)
+        if reported:
+            self.reports.ended(notices, quietly=self.closing is not None)
+        if self.orphaned and not self.machine.lines:
+            self.loop.call_soon(self.close_if_idle)
+
+    def _stop_holders(self, ticket: LiveTicket) -> None:
+        for watcher in self.watchers.pop(ticket, ()):
+            resolve(watcher, None)
+        if ticket.interrupts and ticket.reason is not None:
+            bodies: Sequence[Body] = self.blocks.get(ticket, ())
+            for body in bodies:
+                body.interrupt()
+
+    # The end
+
+    def close(self) -> None:
+        """Fail the waiters and tell the holders now; withdraw and disconnect in a task."""
+        if self._begin_closing(ClientClosed("the client was closed")):
+            self._report(self.machine.close)
+
+    def close_if_idle(self) -> None:
+        if not self.machine.lines and self.questions.idle():
+            self.close()
+
+    def orphan(self) -> None:
+        """Its client has been collected, so it closes with its last ticket."""
+        self.orphaned = True
+        self.close_if_idle()
+
+    def crashed(self, bug: Exception) -> None:
+        """The state may be unsound, so everyone is stopped, and the client's next call starts a new session."""
+        error = LockError(f"a bug in aiolocks or its back end: {bug!r}")
+        error.__cause__ = bug
+        self._begin_closing(error)
+        self.closing = error
+        self._abandon(str(error))
+        log(logging.ERROR, "%s", error, error=bug)
+
+    def _begin_closing(self, error: LockError) -> bool:
+        if self.closing is not None:
+            return False
+        self.closing = error
+        del self._home[self.loop]
+        self.questions.close(error)
+        Chore(self._close, "close").start()
+        return True
+
+    async def _close(self) -> None:
+        await alarm.until(lambda: not self.blocks, timing.CLOSE_NOTICE)
+        self.withdraw(list(self.machine.tickets.values()), hurried=False)
+        self.heard = clock.now()
+        await alarm.until(
+            lambda: not self.machine.tickets or clock.now() > self.heard + timing.CLOSE_SILENCE,
+            max(self.backend.lease, timing.CLOSE_SILENCE),  # by when the rest have expired
+        )
+        self._abandon("its client was closed")
+        with suppress(Exception):  # after a crash, anything may fail
+            await self.backend.close()
+        self._alarm.close()
+        self.ended = True
+
+    def _abandon(self, reason: str) -> None:
+        self.machine.abandon(reason)
+        for ticket in [*self.blocks, *self.watchers]:
+            self._stop_holders(ticket)
+        while self._waits:
+            resolve(self._waits.popitem()[1], None)
+
+    def disown(self, reason: str) -> None:
+        """End every hold without a word to the server or the loop, neither of which is ours to use."""
+        self.closing, self.ended = ClientClosed(reason), True
+        self._home.pop(self.loop, None)
+        self.machine.abandon(reason)
+        self.backend.disown()
+
+    def disown_if_loop_closed(self) -> bool:
+        """A loop that is closed by hand closes no generators, so the session has not heard."""
+        if (closed := self.loop.is_closed()) and not self.ended:
+            self.disown("its event loop was closed")
+            self._alarm.close()
+        return closed

@@ -1,0 +1,116 @@
+"""A client's sessions, one for each event loop of each process, and what ends them."""
+
+import asyncio
+import os
+import secrets
+import socket
+import weakref
+from asyncio import get_running_loop
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+
+from .. import clock, timing
+from ..core.protocol import Settings, Target
+from ..errors import ClientClosed
+from . import alarm
+from .session import Session
+
+SENTINEL = "aiolocks sentinel"
+
+_all: weakref.WeakSet[Session] = weakref.WeakSet()
+_inherited: list[Session] = []  # kept for ever: finalizing them would act on the parent's sockets
+
+
+def _after_fork() -> None:
+    for session in [session for session in _all if not session.ended]:
+        _inherited.append(session)
+        session.disown("it belongs to the parent process")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class Sessions:
+    def __init__(self, target: Target, lease: float, namespace: str, label: str | None) -> None:
+        self.by_loop: dict[asyncio.AbstractEventLoop, Session] = {}
+        self.closed = False
+        self.target = target
+        self.namespace = namespace
+        self._lease = lease
+        self._label = label
+
+    def current(self, name: str | None = None) -> Session:
+        if self.closed:
+            raise ClientClosed("the client was closed", name=name)
+        return self.by_loop.get(get_running_loop()) or self._open()
+
+    def _open(self) -> Session:
+        self._forget_closed_loops()
+        label = f"{socket.gethostname()}:{os.getpid()}" if self._label is None else self._label
+        session = Session(
+            self.target, Settings(self._lease, self.namespace, label, secrets.token_hex(10)), self.by_loop
+        )
+        _all.add(session)
+        # A loop closes its asynchronous generators after its last task has ended. That is the one
+        # moment at which every block has exited and the loop can still send.
+        session.keepsake = sentinel = _close_with_loop(session)
+        with suppress(StopIteration):
+            sentinel.asend(None).send(None)
+        return session
+
+    async def close(self) -> None:
+        import anyio  # here, to keep it out of `import aiolocks`
+
+        self.closed = True
+        self._forget_closed_loops()
+        sessions = list(self.by_loop.values())
+        for session in sessions:
+            if session.loop is get_running_loop():
+                session.close()
+            else:
+                with suppress(RuntimeError):  # that loop has just closed
+                    session.loop.call_soon_threadsafe(session.close)
+        began = clock.now()
+
+        def done(session: Session) -> bool:
+            """Another thread's loop may be stopped or blocked, even by waiting for this call."""
+            silence = clock.now() - max(began + timing.CLOSE_NOTICE, session.heard)
+            elsewhere = session.loop is not get_running_loop()
+            stuck = not session.loop.is_running() or silence > timing.CLOSE_SILENCE + 2 * timing.FAREWELL
+            return session.ended or (elsewhere and stuck)
+
+        with anyio.CancelScope(shield=True):
+            await alarm.until(lambda: all(map(done, sessions)))
+
+    def _forget_closed_loops(self) -> None:
+        for session in list(self.by_loop.values()):
+            session.disown_if_loop_closed()
+
+    def __del__(self) -> None:
+        for loop, session in list(self.by_loop.items()):
+            with suppress(RuntimeError):  # that loop has closed
+                loop.call_soon_threadsafe(session.orphan)
+
+
+async def _close_with_loop(session: Session) -> AsyncGenerator[None, None]:
+    try:
+        yield
+    finally:
+        if not session.ended and not session.disown_if_loop_closed():
+            await _other_generators(session.backend.lease)
+            session.close()
+            await alarm.until(lambda: session.ended)
+
+
+async def _other_generators(seconds: float) -> None:
+    """Wait for the application's generators, which are closing too and may need a lock.
+
+    The loop closes each in a task like this one. The wait is bounded, since one may be waiting for our close.
+    """
+    if me := asyncio.current_task():
+        me.set_name(SENTINEL)
+        await asyncio.sleep(0)  # for other sessions' sentinels to say what they are
+        alike = [task for task in asyncio.all_tasks() if type(task.get_coro()) is type(me.get_coro())]
+        if others := [task for task in alike if task.get_name() != SENTINEL]:
+            await asyncio.wait(others, timeout=seconds)

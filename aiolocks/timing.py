@@ -1,0 +1,63 @@
+"""Every span of time that aiolocks chooses, with its reason. Shares are of a lease; the rest are seconds."""
+
+# Shares, on which safety rests
+RENEWAL = 1 / 3  # between renewals, so that one can be lost to an outage of this length
+VALID = 5 / 6  # for which a confirmation is trusted; the rest is for the body to stop, and for clocks' drift
+FRESH = 2 / 3  # the age of the oldest confirmation to enter on, which leaves time for a renewal
+CLEAN_UP = 1 / 12  # before a body is cancelled again, or a command killed: half of what it has left
+
+# Waiting
+FIRST_ANSWER = 4.0  # that a try, or a first connection, waits for the server: under the 5 s promised
+LAST_ANSWER = 0.5  # that a wait outlasts its timeout for the server's first word, lest a free lock seem busy
+MOST_DEFERRED = 4.5  # for which "not yet" counts as an answer: a restarted cluster node says it for 4 s
+STALL = 0.25  # a timer this late means that our own process stood still
+EXCUSE = 1.0  # that the server is given after a stall, since its answer may lie unread
+HOLDERS_WAIT = 0.75  # that a timeout waits to learn who holds the lock
+SLACK = 0.002  # added to the time at which a ticket ahead expires, since servers count in whole ms
+CHILD_WARNING = 5.0  # of waiting for a parent's block: long enough to be a deadlock, not a turn
+OBSERVER = 0.1  # of each second, at most, that the loop waits for log handlers and span exporters
+
+# Leaving
+LEAST_CLEAN_UP = 0.5  # that a cancelled body has, however short the lease
+RELEASE_WAIT = 0.9  # that an exit waits for its reply: under the second promised
+POSTPONE = 0.002  # for a withdrawal that nobody waits behind: long enough to meet the next
+POSTPONED_TOO_LONG = 0.02  # by when a blocked loop has left the server with an outdated holder
+CLOSE_NOTICE = 0.4  # that closing gives bodies to stop
+CLOSE_SILENCE = 1.0  # after which closing stops waiting for the server, so that it takes under 2 s
+FAREWELL = 0.2  # for a connection's last words
+GLANCE = 0.002  # between looks at what another thread, or a closing loop, may bring about
+
+# Connections
+RETRY = 0.02  # before a step is sent again: soon for a person, seldom for a server
+FLAPPING = 0.05  # a connection that lasts no longer is not dialled again at once
+REDIAL = 1 / 16  # a share: an outage of a third of a lease leaves a sixth in which to get back
+LONGEST_REDIAL = 0.45  # so that a restarted server is found within its grace; with several hosts, half again
+FIRST_BACKOFF = 0.005  # after a refused connection; it doubles
+LONGEST_BACKOFF = 0.25  # also the pause between hosts at first contact
+PATIENCE = 1 / 10  # a share: three of them without a sign of life, under a third of a lease, is a dark connection
+FIRST_PATIENCE = 0.4  # the most, on a long lease; it doubles each time that the server proves merely slow
+HANDSHAKE_PATIENCE = 1.5  # before the round trip is known; three of them outlast FIRST_ANSWER
+STEADY = 30.0  # a connection that lasts this long clears the server's record of slowness
+
+# Redis
+RESTART_GRACE = 1.9  # from the whole second in which a server started, for holders to reconnect and hear
+CLUSTER_START = 2.0  # for which a restarted cluster node refuses writes by itself
+INFO_STANDS = 0.02  # so that a busy client does not pay for INFO in every call
+RECOUNT = 5.0  # between looks for new replicas without INFO, each of which stalls the connection
+SURVEY = 0.1  # between looks at a cluster's slots while a node is out of reach
+NODE_WAIT = 0.25  # that a question waits for one node, since another may have taken over
+RUMOUR = 3.0  # in which news of a failover reaches every sentinel that is in touch
+STRAGGLE = 0.02  # that the slower sentinels, or Redlock's servers, are first given
+LONGEST_STRAGGLE = 0.5  # to which that doubles while a vote stays split
+HOLD_BACK = 0.01  # that a Redlock ticket behind one of ours waits, to travel with that one's withdrawal
+
+# ZooKeeper
+TIDY = 0.1  # after which a node is watched, and an idle path removed: quick cycles pay for neither
+HEARTBEAT = 1 / 6  # a share: between looks at whether an idle session needs a request
+
+# SQL
+FIRST_POLL, LAST_POLL = 0.0002, 0.005  # between looks at a SQLite file: about 1% of a core when idle
+FIRST_POOLER_POLL, LAST_POOLER_POLL = 0.002, 0.1  # the same behind a pooler, where each look is a query
+BUSY_LIMIT = 0.25  # of waiting for another process's transaction, before saying so
+HURRY = 0.05  # that the loop waits for SQLite's thread to withdraw a ticket, in case the process stops next
+LEAST_SWEEP = 5.0  # between sweeps of expired rows, each of which reads the whole table

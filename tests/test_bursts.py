@@ -1,0 +1,25 @@
+"""More work at once than the link can carry."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from .helpers import Holder
+
+
+@pytest.mark.heavy
+@pytest.mark.on("redis", "zookeeper", "postgres")
+async def test_forty_thousand_tasks_on_a_slow_link_just_wait_and_cost_no_holder_its_lock(connect, relay):
+    client = await connect(relay, lease=4)
+    bystander = await Holder.of(client.lock("x"))
+    relay.lag = 0.1
+
+    async def take(name):
+        async with client.lock(name):
+            return "entered"
+
+    outcomes = await asyncio.gather(*(take(str(number)) for number in range(40_000)), return_exceptions=True)
+    tally = Counter(each if isinstance(each, str) else type(each).__name__ for each in outcomes)
+    assert (tally, bystander.hold.lost) == ({"entered": 40_000}, False)
+    bystander.task.cancel()
