@@ -29,6 +29,8 @@ GLANCE = 0.002  # between looks at what another thread, or a closing loop, may b
 
 # Connections
 RETRY = 0.02  # before a step is sent again: soon for a person, seldom for a server
+STRAIN = 1 / 12  # a share: an answer so late shows a server or a loop that can barely keep up
+NEAR = 0.06  # a round trip that doubles the steps under way: a server applies a few hundred in that time
 FLAPPING = 0.05  # a connection that lasts no longer is not dialled again at once
 REDIAL = 1 / 16  # a share: an outage of a third of a lease leaves a sixth in which to get back
 LONGEST_REDIAL = 0.45  # so that a restarted server is found within its grace; with several hosts, half again

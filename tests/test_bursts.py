@@ -19,7 +19,12 @@ async def test_forty_thousand_tasks_on_a_slow_link_just_wait_and_cost_no_holder_
         async with client.lock(name):
             return "entered"
 
-    outcomes = await asyncio.gather(*(take(str(number)) for number in range(40_000)), return_exceptions=True)
+    tasks = []
+    for number in range(40_000):
+        tasks.append(asyncio.create_task(take(str(number))))
+        if number % 4000 == 0:  # starting them all in one turn would itself block a slow machine's loop for a lease
+            await asyncio.sleep(0)
+    outcomes = await asyncio.gather(*tasks, return_exceptions=True)
     tally = Counter(each if isinstance(each, str) else type(each).__name__ for each in outcomes)
     assert (tally, bystander.hold.lost) == ({"entered": 40_000}, False)
     bystander.task.cancel()

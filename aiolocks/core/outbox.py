@@ -13,10 +13,11 @@ from .protocol import AGAIN, BUSY, DEFERRED, GONE, WITHDRAWN, Backend, Batch, Gr
 
 # Steps unanswered on one connection, beyond which no more of a sort are sent. A renewal waits behind
 # whatever has gone before it, and a client places nothing more while it can barely renew what it has.
+# The limits grow with the round trip, since a distant server needs more under way to keep it busy.
 MOST_FOR_PLACING = 600
 MOST_FOR_WITHDRAWING = 1000  # if hurried, for each second of the lease
 MOST_FOR_RENEWING = 2000
-RENEWALS_A_SECOND = 100_000  # more are allowed on a distant server, to fill the round trip at this rate
+STRAINED = 5  # divides the first two while answers come late
 
 UNPLACED: Final = 0
 STORED: Final = 1
@@ -36,8 +37,8 @@ class Lane:
         self.connection: Hashable | None = None
         self.epoch = self.batches = self.steps = 0  # the last two count what is unanswered
         self.in_doubt = False
-        self.heard = self.deferred = self.paused_until = -inf
-        self.round_trip = inf
+        self.heard = self.deferred = self.paused_until = self.strained_until = -inf
+        self.round_trip, self.distance = inf, 1.0  # the shortest on this connection, and what it makes of the limits
         self.error: BackendError | None = None  # of the last batch
 
 
@@ -125,7 +126,7 @@ class Outbox(Generic[P]):
         """Nothing that was sent before counts: every ticket is sent its step again."""
         lane.in_doubt |= lane.batches > 0
         self._unload(lane, lane.batches, lane.steps)
-        lane.connection, lane.round_trip = connection, inf
+        lane.connection, lane.round_trip, lane.distance = connection, inf, 1.0
         lane.epoch += 1
         tickets = lane.tickets if connection is not None else {}
         lane.renewals = deque(ticket for ticket in tickets if ticket.phase == STORED)
@@ -154,7 +155,7 @@ class Outbox(Generic[P]):
                     self.resume_at = min(self.resume_at, lane.paused_until)
                     break
                 load = self._load.get(connection, 0)
-                if (steps := self._fill(lane, load, hurry, now)) is None:
+                if (steps := self._fill(lane, load / lane.distance, hurry, now)) is None:
                     break
                 if steps:
                     self.batches += 1
@@ -166,13 +167,13 @@ class Outbox(Generic[P]):
                 del self.pending[lane]
         return batches
 
-    def _fill(self, lane: Lane, load: int, hurry: bool, now: float) -> dict[Ticket, Verb] | None:
+    def _fill(self, lane: Lane, load: float, hurry: bool, now: float) -> dict[Ticket, Verb] | None:
         """The next batch's steps, or None if it must wait for an answer."""
         size, renewals, withdrawals, placings = self.backend.batch_size, lane.renewals, lane.withdrawals, lane.placings
-        if load >= MOST_FOR_PLACING:
-            distance = RENEWALS_A_SECOND * lane.round_trip if lane.round_trip < inf else 0
-            renewals = renewals if load < MOST_FOR_RENEWING + distance else _NONE
-            if not renewals and load >= MOST_FOR_WITHDRAWING * (self.backend.lease if hurry else 1):
+        burden = load * STRAINED if now < lane.strained_until else load
+        if burden >= MOST_FOR_PLACING:
+            renewals = renewals if load < MOST_FOR_RENEWING else _NONE
+            if not renewals and burden >= MOST_FOR_WITHDRAWING * (self.backend.lease if hurry else 1):
                 return None
             placings = _NONE
         ready = len(renewals) + len(withdrawals) + len(placings)
@@ -209,6 +210,9 @@ class Outbox(Generic[P]):
             lane.error, lane.heard = None, now
             if now - batch.sent < lane.round_trip:
                 lane.round_trip = now - batch.sent
+                lane.distance = min(1 + lane.round_trip / timing.NEAR, 8)
+            elif now - batch.sent > lane.round_trip + timing.STRAIN * self.backend.lease:
+                lane.strained_until = now + timing.RENEWAL * self.backend.lease
         news: list[tuple[P, Result]] = []
         again: list[P] = []
         steps: dict[P, Verb] = batch.steps  # type: ignore[assignment]

@@ -1,0 +1,23 @@
+from collections import Counter
+
+import pytest
+
+from .__main__ import judge
+from .history import History
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.mark.parametrize("first", range(0, 3000, 500))
+def test_no_history_breaks_a_promise(first):
+    total = Counter()
+    for seed in range(first, first + 500):
+        figures, verdict, _ = judge(seed)
+        assert verdict is None
+        total += figures
+    assert total["holds"] > 5000 and total["losses"] > 100
+
+
+def test_one_seed_gives_one_history():
+    histories = [[History(seed).run().world.history for seed in range(50)] for _ in range(2)]
+    assert histories[0] == histories[1] and len(set(map(tuple, histories[0]))) == 50
