@@ -1,4 +1,7 @@
-"""Each fault does its harm, and returns once it is mended."""
+"""Each fault does its harm, and returns once it is mended.
+
+One that is an outage for only parts of that time returns those parts, as (began, ended).
+"""
 
 import signal
 import time
@@ -7,6 +10,9 @@ from redis.crc import key_slot
 
 from ..lab import sites
 from ..lab.servers import wait_until
+from .checker import LEASE
+
+DISCOVERY = 3  # seconds for a promotion to become known; Sentinel takes over ten to demote the old primary
 
 
 def kill(rng, client):
@@ -14,15 +20,24 @@ def kill(rng, client):
     client.start()
 
 
-def stop(rng, client):
+def _stop(client, seconds):
     client.process.send_signal(signal.SIGSTOP)
-    time.sleep(rng.uniform(0.1, 1.5) * client.lease)
+    time.sleep(seconds)
     client.process.send_signal(signal.SIGCONT)
+
+
+def stop(rng, client):
+    _stop(client, rng.uniform(0.05, 1) * LEASE)
+
+
+def freeze(rng, client):
+    """A stop that is sure to outlast the client's tickets."""
+    _stop(client, rng.uniform(1.2, 1.8) * LEASE)
 
 
 def block_loop(rng, client):
     client.process.send_signal(signal.SIGUSR1)
-    time.sleep(1.5 * client.lease)
+    time.sleep(1.5 * LEASE)
 
 
 def step_clock(rng, client):
@@ -31,20 +46,30 @@ def step_clock(rng, client):
 
 
 def go_dark(rng, client):
+    """For a blip that must cost nothing, a time that may cost a hold, or one long enough for a rival to enter."""
     client.relay.go_dark()
-    time.sleep(rng.uniform(0.1, 1.5) * client.lease)
+    time.sleep(rng.uniform(*rng.choice([(0.05, 0.25), (0.3, 1), (1.2, 1.8)])) * LEASE)
     client.relay.restore(deliver=rng.random() < 0.5)
 
 
 def reset(rng, client):
-    time.sleep(rng.uniform(0, 0.2))
     client.relay.reset()
 
 
-def lag(rng, client):
-    client.relay.lag = rng.uniform(0.005, 0.2)
-    time.sleep(client.lease / 2)
+def _delay(client, seconds):
+    client.relay.lag = seconds
+    time.sleep(LEASE / 2)
     client.relay.lag = 0
+    time.sleep(seconds)  # for what is still on its way
+
+
+def lag(rng, client):
+    _delay(client, rng.uniform(0.005, 0.04) * LEASE)
+
+
+def crawl(rng, client):
+    """So slow that a few round trips take a third of the lease, which makes it an outage."""
+    _delay(client, rng.uniform(0.06, 0.2) * LEASE)
 
 
 def lose_reply(rng, client):
@@ -52,16 +77,31 @@ def lose_reply(rng, client):
     time.sleep(0.2)
 
 
-OF_PROCESSES = [kill, stop, block_loop, step_clock]
-OF_LINKS = [go_dark, reset, lag, lose_reply]
+OF_PROCESSES = [kill, stop, freeze, block_loop, step_clock]
+OF_LINKS = [go_dark, reset, lag, crawl, lose_reply]
 
 
 def restart_server(rng, site):
-    """Redis comes back empty."""
+    """A crash, of a server that keeps on disk what it has acknowledged."""
     server = rng.choice(site.servers)
     server.kill()
     time.sleep(rng.uniform(0, 0.5))
     server.start()
+
+
+def restart_empty(rng, site):
+    """The same crash, of a Redis that keeps nothing."""
+    restart_server(rng, site)
+
+
+def restart_saved(rng, site):
+    """Redis saves as it goes down, and comes back with its tickets."""
+    server = rng.choice(site.servers)
+    server.admin.shutdown(save=True)
+    server.process.wait()
+    time.sleep(rng.uniform(0, 0.5))
+    server.start()
+    (server.folder / "dump.rdb").unlink()  # or the next crash would bring these tickets back
 
 
 def stop_server(rng, site):
@@ -80,28 +120,36 @@ def _pair(rng, site):
 
 
 def _follows(primary, replica):
+    """Wait until the replica is back in step, and return the time in which writes may have waited for it."""
+    wait_until(lambda: replica.admin.role()[0] == "slave", "a demotion")
+    began = time.monotonic()
     wait_until(lambda: primary.replicas() and replica.admin.role()[3:4] == ["connected"], "replication")
+    # Redis calls a replica online up to a second before it starts to send it writes.
+    offset = primary.admin.role()[1]
+    wait_until(lambda: replica.admin.role()[4] > offset, "the stream of writes")
+    return began, time.monotonic()
 
 
-def _promoted(replica):
+def _promoted(site, replica):
+    """Wait for the promotion, and return the moment by which clients should have found the new primary."""
     wait_until(lambda: replica.admin.role()[0] == "master", "a promotion")
+    if site.sentinels:
+        wait_until(lambda: sites.primary_of(site) is replica, "the sentinels")
+    return time.monotonic() + DISCOVERY
 
 
 def kill_primary(rng, site):
-    primary, replica = _pair(rng, site)
+    began, (primary, replica) = time.monotonic(), _pair(rng, site)
     primary.kill()
-    _promoted(replica)
-    if site.sentinels:
-        wait_until(lambda: sites.primary_of(site) is replica, "the sentinels")
+    found = _promoted(site, replica)
     primary.start()
-    _follows(replica, primary)
+    return [(began, found), _follows(replica, primary)]
 
 
 def fail_over(rng, site):
-    primary, replica = _pair(rng, site)
+    began, (primary, replica) = time.monotonic(), _pair(rng, site)
     sites.sentinel_failover(site) if site.sentinels else replica.admin.execute_command("CLUSTER", "FAILOVER")
-    _promoted(replica)
-    _follows(replica, primary)
+    return [(began, _promoted(site, replica)), _follows(replica, primary)]
 
 
 def move_slots(rng, site):
@@ -113,14 +161,23 @@ def move_slots(rng, site):
 
 OF_SERVERS = {
     "sqlite": [],
-    "redis": [restart_server, stop_server],
-    "redis8": [restart_server, stop_server],
-    "valkey": [restart_server, stop_server],
+    "redis": [restart_saved, restart_empty, stop_server],
+    "redis8": [restart_saved, restart_empty, stop_server],
+    "valkey": [restart_saved, restart_empty, stop_server],
     "sentinel": [kill_primary, fail_over, stop_server],
     "cluster": [kill_primary, fail_over, move_slots, stop_server],
-    "redlock": [restart_server, stop_server],
+    "redlock": [restart_saved, restart_empty, stop_server],
     "zookeeper": [restart_server, stop_server],
     "ensemble": [restart_server, stop_server],
     "postgres": [restart_server],
     "pgbouncer": [restart_server],
 }
+
+# These count towards the excuse for a loss, for as long as they last. A stopped or blocked client records its own
+# stall. No other fault may cost a hold.
+OUTAGES = {go_dark, crawl, restart_server, restart_empty, restart_saved, stop_server, kill_primary, fail_over}
+
+# A holder that is cut off or stopped cannot hear that the server has forgotten its ticket, and the library does not
+# yet keep rivals out for it. So a server that forgets is combined only with faults that leave holders in reach.
+FORGETTING = {restart_empty}
+OUT_OF_REACH = {stop, freeze, block_loop, go_dark, crawl}

@@ -1,9 +1,13 @@
 """Bugs planted in the client processes, to show that the checker can fail."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
-from aiolocks import claim
+from aiolocks import claim, hold
 from aiolocks.backends.sql.database import SQL
+
+from . import faults
 
 
 def release_ignores_its_owner():
@@ -31,10 +35,30 @@ def fence_restarts():
     SQL["sqlite_put"] = SQL["sqlite_put"].replace("$4", last)
 
 
-# The site and the faults that bring each out, and the promise that it breaks.
+def interruption_is_disabled():
+    hold.Block.interrupt = lambda block: None
+
+
+def holders_are_never_renewed():
+    def renew(ticket, original=claim.Claim.renew):
+        ticket._watch() if ticket.state == claim.HELD else original(ticket)
+
+    claim.Claim.renew = renew
+
+
+class Bug(NamedTuple):
+    plant: Callable
+    promise: str  # that it breaks
+    site: str
+    fault: Callable  # that brings it out; a step of the clock stands for none
+    rounds: int
+
+
 BUGS = {
-    "owner": ("sqlite", release_ignores_its_owner, ["step_clock"], "exclusion"),
-    "validity": ("redis", validity_is_not_checked, ["stop"], "exclusion"),
-    "retry": ("zookeeper", retry_places_a_second_ticket, ["lose_reply"], "progress"),
-    "fence": ("sqlite", fence_restarts, ["step_clock"], "fences"),
+    "owner": Bug(release_ignores_its_owner, "exclusion", "sqlite", faults.step_clock, 2),
+    "validity": Bug(validity_is_not_checked, "exclusion", "redis", faults.freeze, 2),
+    "retry": Bug(retry_places_a_second_ticket, "progress", "zookeeper", faults.lose_reply, 8),
+    "fence": Bug(fence_restarts, "fences", "sqlite", faults.step_clock, 2),
+    "interruption": Bug(interruption_is_disabled, "exclusion", "redis", faults.freeze, 2),
+    "renewal": Bug(holders_are_never_renewed, "no needless loss", "redis", faults.step_clock, 4),
 }
