@@ -31,6 +31,7 @@ bench: .venv/with-bench
 
 torture: .venv/with-test
 	$(RUN) tests.lab.install
+	$(RUN) tests.sim 0 100000
 	$(RUN) tests.torture $(ARGS)
 
 .venv/with-%: pyproject.toml

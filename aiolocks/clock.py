@@ -4,13 +4,9 @@ import sys
 import time
 from functools import partial
 
+# `now` counts a suspend, since the server's leases run on while this machine sleeps. `uptime` need not.
 if sys.platform == "linux":
-
-    def now() -> float:
-        """Seconds, counting a suspend, since the server's leases run on while this machine sleeps."""
-        return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-    uptime = partial(time.clock_gettime, time.CLOCK_MONOTONIC)
+    now, uptime = partial(time.clock_gettime, time.CLOCK_BOOTTIME), partial(time.clock_gettime, time.CLOCK_MONOTONIC)
 else:
     uptime = partial(time.monotonic)
     now = partial(time.clock_gettime, time.CLOCK_MONOTONIC) if sys.platform == "darwin" else uptime

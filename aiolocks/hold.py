@@ -19,15 +19,21 @@ from .runtime.tasks import Guard
 class Hold(Guard):
     """A granted lock. Pass `fence` to the protected resource, which should refuse a lower one."""
 
-    __slots__ = ("__weakref__", "_session", "_tickets", "fence", "name")
+    __slots__ = ("__weakref__", "_session", "_tickets")
 
     def __init__(self, session: Session, tickets: tuple[LiveTicket, ...]) -> None:
         self._session = session
         self._tickets = tickets
         self._blocks = {}
         self._exits = 0
-        self.name = tickets[0].name
-        self.fence = tickets[0].fence
+
+    @property
+    def name(self) -> str:
+        return self._tickets[0].name
+
+    @property
+    def fence(self) -> int:
+        return self._tickets[0].fence
 
     @property
     def fences(self) -> dict[str, int]:
@@ -55,7 +61,7 @@ class Hold(Guard):
         session = self._session
         if self._is_over() or session.loop is not asyncio.get_running_loop():
             return await until(self._is_over)  # its own loop may not be running
-        watcher = session.loop.create_future()
+        watcher, session.machine.observed = session.loop.create_future(), True
         for ticket in self._tickets:
             session.watchers.setdefault(ticket, set()).add(watcher)
         try:
@@ -100,7 +106,7 @@ class Hold(Guard):
             raise
         if self._session.loop is not asyncio.get_running_loop():
             raise RuntimeError(f"the hold on {self.name!r} was acquired on another event loop")
-        self._open(block, asyncio.current_task(), self._session, self._tickets, self)
+        block.enter(self, asyncio.current_task(), self._session, self._tickets, self)
         return self
 
     def __repr__(self) -> str:

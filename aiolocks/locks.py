@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 from types import EllipsisType
+from typing import cast
 
 from . import arguments, clock
 from .core.states import HELD, LOST, LiveTicket, Refusal
@@ -49,10 +50,11 @@ class Lock(Guard):
 
     async def __aenter__(self) -> Hold:
         """Wait for the lock, or re-enter it. Raises `LockTimeout`, `Deadlock` or `BackendError`."""
-        block, session, task = self._coming(), self._sessions.current(self.name), current_task()
+        block, session = self._coming(), self._sessions.current(self.name)
+        task = current_task(session.loop)
         may_own = (task, self.name) in session.owned or len(self._names) > 1
         hold = (may_own and self._reenter(session, task)) or await self._take(session, self._timeout)
-        self._open(block, task, session, hold._tickets, hold)
+        block.enter(self, task, session, hold._tickets, hold)
         return hold
 
     async def acquire(self, timeout: arguments.Duration | EllipsisType | None = ...) -> Hold:
@@ -75,9 +77,9 @@ class Lock(Guard):
         if (loop := _get_running_loop()) is None:
             return None
         session, task = self._sessions.by_loop.get(loop), current_task()
-        if stack := self._blocks.get(task):
-            hold: Hold = stack[-1].hold
-            return hold
+        for block in reversed(list(self._blocks)) if self._kind == "semaphore" else ():  # of its several permits
+            if block.owner is task:
+                return cast(Hold, block.hold)
         owned = [session.owned.get((task, name), ()) if session else () for name in self._names]
         found = [ticket for each in owned for ticket in [*filter(self._is_covered_by, each)][-1:]]
         return _hold_on(session, found) if session and len(found) == len(self._names) else None
@@ -141,50 +143,33 @@ class Lock(Guard):
     # Waiting
 
     async def _take(self, session: Session, timeout: float, explain: bool = True) -> Hold:
-        """The one acquire loop. On any way out but success, its tickets are withdrawn.
-
-        It waits for one name at a time, in sorted order and holding only earlier ones, so no two callers
-        wait for each other. To save round trips, it tries many names at once in between.
-        """
-        names, kind, limit = self._names, self._kind, self._limit
+        """The one acquire loop. On any way out but success, its tickets are withdrawn."""
         timeout_at = inf if timeout == inf else clock.now() + timeout if timeout else -inf
-        report = session.reports.telemetry and session.reports.waiting(self.name, kind)
-        warning = None
+        report = session.reports.telemetry and session.reports.waiting(self.name, self._kind)
+        several, warning = len(self._names) > 1, None
+        if several or self.name in session.machine.lines:
+            warning = warn_if_spawned_inside(session, self._names, current_task(session.loop), title)
         tickets: list[LiveTicket] = []
-        granted, stride = 0, 0 if len(names) == 1 else MOST_TRIED
         try:
             while True:
-                if granted == len(names):
+                if several:
+                    ticket = await self._take_all(session, tickets, timeout_at)
+                else:
+                    tickets.append(ticket := session.ask(self.name, self._kind, self._limit, timeout_at))
+                    if ticket.state < HELD:
+                        await session.news_of(ticket)
+                if ticket.refusal is None:
                     report = report and report("acquired")  # first, since it may take any time
                     if session.enter(held := tuple(tickets), self._max_hold, self._cancel_on_loss):
                         return Hold(session, held)
-                    session.withdraw(tickets, hurried=False)  # one has lapsed since its grant
-                    granted, tickets = 0, []
-                if granted == len(tickets) and stride:
-                    for name in names[granted : granted + stride]:
-                        tickets.append(session.ask(name, kind, limit, timeout_at, patient=False))
-                elif granted == len(tickets):
-                    if warning is None and names[granted] in session.machine.lines:
-                        task = current_task()
-                        warning = warn_if_spawned_inside(session, names[granted], task, title(task))
-                    tickets.append(session.ask(names[granted], kind, limit, timeout_at))
-                if (ticket := tickets[granted]).state < HELD:
-                    await session.news_of(ticket)
-                if ticket.refusal is None and session.closing is None:
-                    granted += 1
-                    if granted == len(tickets) and len(names) > 1:
-                        stride = min(2 * stride, MOST_TRIED) or 8
-                elif ticket.refusal is Refusal.LAPSE or (stride and ticket.refusal is Refusal.BUSY):
-                    session.withdraw(tickets[granted:], hurried=False)
-                    del tickets[granted:]
-                    stride = 0  # so that contention for every name costs no more than a try or so for each
-                else:
-                    session.withdraw(tickets, hurried=False)
-                    if ticket.refusal is Refusal.BUSY and not explain:
-                        await session.settle(tickets)
-                        raise _Busy
+                session.withdraw(tickets, hurried=False)
+                if ticket.refusal is Refusal.BUSY and not explain:
+                    await session.settle(tickets)
+                    raise _Busy
+                if ticket.refusal not in (None, Refusal.LAPSE):
                     error = (await session.questions.explain(ticket)).about(ticket.name)
                     raise error from error.__cause__
+                tickets.clear()  # one has lapsed, before its grant or since, so it queues again
         except BaseException as failure:
             session.withdraw(tickets, hurried=True)
             if report:
@@ -193,6 +178,27 @@ class Lock(Guard):
         finally:
             if warning is not None:
                 warning.cancel()
+
+    async def _take_all(self, session: Session, tickets: list[LiveTicket], timeout_at: float) -> LiveTicket:
+        """Add a granted ticket for every name, or stop at one that is refused. Returns the last.
+
+        It waits for one name at a time, in sorted order and holding only earlier ones, so no two callers
+        wait for each other. To save round trips, it tries many names at once in between.
+        """
+        granted, stride = 0, MOST_TRIED
+        while True:
+            for name in self._names[granted : granted + stride] if granted == len(tickets) else ():
+                tickets.append(session.ask(name, self._kind, 1, timeout_at, patient=stride == 1))
+            if (ticket := tickets[granted]).state < HELD:
+                await session.news_of(ticket)
+            if ticket.refusal is Refusal.BUSY and stride > 1:
+                session.withdraw(tickets[granted:], hurried=False)
+                del tickets[granted:]
+                stride = 1  # so that contention for every name costs no more than a try or so for each
+            elif ticket.refusal is not None or (granted := granted + 1) == len(self._names):
+                return ticket
+            elif granted == len(tickets):
+                stride = min(4 * stride, MOST_TRIED)
 
 
 @dataclass(frozen=True, slots=True)

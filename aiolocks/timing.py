@@ -13,6 +13,8 @@ MOST_DEFERRED = 4.5  # for which "not yet" counts as an answer: a restarted clus
 STALL = 0.25  # a timer this late means that our own process stood still
 EXCUSE = 1.0  # that the server is given after a stall, since its answer may lie unread
 HOLDERS_WAIT = 0.75  # that a timeout waits to learn who holds the lock
+YOUNG = 0.1  # before a ticket's deadlines are first reckoned: less than any of them on the shortest lease
+BACKUP = 0.01  # after the loop's timer, the kernel's; any sooner, and it would wake the loop between its timers
 SLACK = 0.002  # added to the time at which a ticket ahead expires, since servers count in whole ms
 CHILD_WARNING = 5.0  # of waiting for a parent's block: long enough to be a deadlock, not a turn
 OBSERVER = 0.1  # of each second, at most, that the loop waits for log handlers and span exporters
@@ -29,8 +31,7 @@ GLANCE = 0.002  # between looks at what another thread, or a closing loop, may b
 
 # Connections
 RETRY = 0.02  # before a step is sent again: soon for a person, seldom for a server
-STRAIN = 1 / 12  # a share: an answer so late shows a server or a loop that can barely keep up
-NEAR = 0.06  # a round trip that doubles the steps under way: a server applies a few hundred in that time
+NEAR = 0.04  # a round trip that doubles the steps under way: a server applies a few hundred in that time
 FLAPPING = 0.05  # a connection that lasts no longer is not dialled again at once
 REDIAL = 1 / 16  # a share: an outage of a third of a lease leaves a sixth in which to get back
 LONGEST_REDIAL = 0.45  # so that a restarted server is found within its grace; with several hosts, half again

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import re
 import secrets
 import signal
 import sys
@@ -20,9 +21,11 @@ import aiolocks
 from .lab import sites, worker
 from .lab.install import CONDA, ROOT, newer_redis
 from .lab.relay import Relay
+from .lab.servers import HOST
 
 BASIC = ["memory", "sqlite", "redis", "zookeeper", "postgres"]
 EVERYWHERE = [*BASIC, "pgbouncer", "sentinel", "cluster", "redlock", *filter(newer_redis, CONDA)]
+GIVEN = "given"
 
 _stack = contextlib.ExitStack()
 _sites = {}
@@ -34,8 +37,14 @@ def _site(name):
     return _sites[name]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--url", help="run the behaviour suite on this back end alone; see docs/new-backend.md")
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node):
+    if node.config.option.url:
+        return
     with ThreadPoolExecutor() as pool:
         node.workerinput["sites"] = [(site.name, site.url, site.ports) for site in pool.map(_site, EVERYWHERE)]
 
@@ -46,8 +55,15 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "heavy: keeps the processors busy, so it runs apart from the tests of timing")
     config.add_cleanup(_stack.close)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would ignore it
+    if url := config.option.url:  # with a port on loopback, the relay can stand in front of it
+        _sites[GIVEN] = sites.Site(GIVEN, url, [int(port) for port in re.findall(rf"{re.escape(HOST)}:(\d+)", url)])
     for name, url, ports in getattr(config, "workerinput", {}).get("sites", ()):
         _sites[name] = sites.Site(name, url, ports)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.url:
+        items[:] = [item for item in items if hasattr(item, "callspec") and item.callspec.params.get("site") == GIVEN]
 
 
 def pytest_collection_finish():
@@ -62,8 +78,10 @@ def pytest_generate_tests(metafunc):
     left_out |= {"memory", "sqlite"} if "relay" in fixtures else {"memory"} if "process" in fixtures else set()
     chosen = test.get_closest_marker("on")
     names = [name for name in (chosen.args if chosen else EVERYWHERE) if name not in left_out]
+    if GIVEN in _sites:
+        names = [] if chosen or ("relay" in fixtures and not _sites[GIVEN].ports) else [GIVEN]
     if "kind" in fixtures:
-        cases = [(name, kind) for name in names for kind in (worker.KINDS if name in BASIC else ["mutex"])]
+        cases = [(name, kind) for name in names for kind in (worker.KINDS if name in [*BASIC, GIVEN] else ["mutex"])]
         metafunc.parametrize("site,kind", [case for case in cases if case[1] not in left_out], indirect=["site"])
     else:
         metafunc.parametrize("site", names, indirect=True)

@@ -60,6 +60,7 @@ async def leave(inside):
 
 async def main():
     inside = asyncio.Event()
+    globals()["kept"] = await client.lock("by hand").acquire()
     async with asyncio.TaskGroup() as group:
         group.create_task(hold_on("y", inside))
         if how == "the group's body":

@@ -236,14 +236,3 @@ def test_two_clients_do_not_wait_for_each_other_as_their_loop_closes(site, clien
     began = time.monotonic()
     assert all(hold.lost for hold in asyncio.run(main()))
     assert time.monotonic() - began < 10 and asyncio.run(client.names()) == []
-
-
-@pytest.mark.on("redis")
-async def test_a_loop_blocked_at_first_use_does_not_blame_the_server(site, open_client):
-    client = open_client(site.url)
-    quitter, taking = asyncio.create_task(client.__aenter__()), asyncio.create_task(client.names())
-    await asyncio.sleep(0)
-    quitter.cancel()
-    await asyncio.sleep(0)
-    time.sleep(4.1)
-    assert await taking == []

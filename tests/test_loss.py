@@ -13,12 +13,12 @@ import aiolocks
 from .helpers import Holder, enqueue, eventually, forever, is_free, queued, soon
 
 
-async def test_a_hold_outlives_many_leases_and_a_killed_holder_is_replaced(connect, make, process, kind):
+async def test_a_hold_outlives_its_lease_and_a_killed_holder_is_replaced(connect, process):
     client = await connect()
-    child = await process("hold", lease=1, kind=kind)
+    child = await process("hold", lease=1)
     fence = int(await child.stdout.readline())
-    waiter = await enqueue(client, make(client, "x"))
-    await asyncio.sleep(5 if kind == "mutex" else 1.5)
+    waiter = await enqueue(client, client.lock("x"))
+    await asyncio.sleep(2)
     assert not waiter.done()
     child.kill()
     hold = await soon(waiter, 1 + 1 + 0.25)

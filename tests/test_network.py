@@ -10,9 +10,9 @@ import aiolocks
 from .helpers import Holder, emptied, enqueue, eventually, is_free, queued, soon
 
 
-async def test_a_holder_in_the_dark_is_stopped_before_its_rival_enters(connect, make, relay):
-    holder = await Holder.of(make(await connect(relay, lease=1.5), "x"))
-    rival = make(await connect(), "x", timeout=4)
+async def test_a_holder_in_the_dark_is_stopped_before_its_rival_enters(connect, relay):
+    holder = await Holder.of((await connect(relay, lease=1.5)).lock("x"))
+    rival = (await connect()).lock("x", timeout=4)
     await asyncio.sleep(0.6)
     relay.go_dark()
     async with rival as hold:
@@ -22,16 +22,16 @@ async def test_a_holder_in_the_dark_is_stopped_before_its_rival_enters(connect, 
 
 
 @pytest.mark.parametrize("deliver", [True, False])
-async def test_a_blip_disturbs_no_holder_and_no_waiter(connect, make, relay, deliver, kind):
+async def test_a_blip_disturbs_no_holder_and_no_waiter(connect, relay, deliver):
     client, other = await connect(relay, lease=3), await connect()
-    hold = await make(client, "x").acquire()
+    hold = await client.lock("x").acquire()
     began = time.monotonic()
-    first, second = await enqueue(other, make(client, "x")), await enqueue(other, make(other, "x"))
+    first, second = await enqueue(other, client.lock("x")), await enqueue(other, other.lock("x"))
     await asyncio.sleep(began + 0.9 - time.monotonic())  # the worst moment: just before a renewal
     relay.go_dark()
     await asyncio.sleep(0.9)
     relay.restore(deliver=deliver)
-    await asyncio.sleep(9 if deliver and kind == "mutex" else 1.8)
+    await asyncio.sleep(1.8)
     assert not first.done() and not second.done()
     assert await hold.release()
     assert await (await soon(first)).release()

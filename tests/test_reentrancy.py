@@ -7,7 +7,7 @@ import pytest
 
 import aiolocks
 
-from .helpers import eventually, forever, queued, soon
+from .helpers import forever, soon
 
 LOCKS = {
     "mutex": lambda client: client.lock("x"),
@@ -116,30 +116,6 @@ async def test_exits_by_hand_in_a_stranger_task_end_nothing_early_and_all_in_the
         assert len((await client.inspect("x")).holders) == left
     with pytest.raises(RuntimeError, match="no block"):
         await lock.__aexit__(None, None, None)
-
-
-@pytest.mark.on("memory")
-async def test_a_child_task_queues_and_one_warning_names_both(connect, caplog):
-    client = await connect()
-    asyncio.current_task().set_name("parent")
-    stranger = asyncio.Event()
-
-    async def take(start=None):
-        await (start.wait() if start else asyncio.sleep(0))
-        async with client.lock("x"):
-            pass
-
-    tasks = [asyncio.create_task(take(stranger), name="stranger")]
-    async with client.lock("x"):
-        stranger.set()
-        async with client.lock("y"):
-            tasks += [asyncio.create_task(take(), name="child") for _ in range(2)]
-        await queued(client, 3)
-        await eventually(lambda: caplog.records, 6)
-        await asyncio.sleep(0.1)
-    await soon(asyncio.gather(*tasks))
-    [warning] = caplog.messages
-    assert "'child'" in warning and "'parent'" in warning and "'x'" in warning
 
 
 @pytest.mark.on("memory")

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -57,7 +57,7 @@ class _Queue:
             row = self.holders[ticket] = self.waiters.pop(ticket)
             self.limits[ticket.limit] = self.limits.get(ticket.limit, 0) + 1
             if ticket is not asking:
-                row.owner.tell(row.owner.listener.pushed, ticket.number, Granted(row.fence))
+                row.owner.tell(ticket, Granted(row.fence))
         self.waiters.clear()  # which frees its table
 
 
@@ -82,11 +82,13 @@ class MemoryBackend(Backend):
         self._scope = (url, settings.namespace)
         self._loop = asyncio.get_running_loop()
 
-    def tell(self, report: Callable[..., None], *details: object) -> None:
-        """Report on a later turn of the owner's loop, as a server would."""
+    def tell(self, ticket: Ticket, result: Result) -> None:
+        """Push on a later turn of the owner's loop, as a server would."""
         with suppress(RuntimeError):  # that loop has closed
             here = asyncio._get_running_loop() is self._loop
-            (self._loop.call_soon if here else self._loop.call_soon_threadsafe)(report, *details)
+            (self._loop.call_soon if here else self._loop.call_soon_threadsafe)(
+                self.listener.pushed, ticket.number, result
+            )
 
     def connection(self, lane: None) -> object:
         return self
@@ -94,7 +96,8 @@ class MemoryBackend(Backend):
     def send(self, batch: Batch) -> None:
         with _mutex:
             now = clock.now()
-            self.tell(self.listener.answered, batch, [self._apply(*step, now) for step in batch.steps.items()])
+            results = [self._apply(ticket, verb, now) for ticket, verb in batch.steps.items()]
+        self.listener.answered(batch, results)
 
     def _apply(self, ticket: Ticket, verb: str, now: float) -> Result:
         queue = self._settled(ticket.name, now)
@@ -143,7 +146,7 @@ class MemoryBackend(Backend):
             queue = self._settled(name, now := clock.now())
             for entry in entries:
                 if row := queue.remove(entry.key):
-                    row.owner.tell(row.owner.listener.pushed, entry.key.number, GONE)
+                    row.owner.tell(entry.key, GONE)
             self._store(name, queue, now)
 
 

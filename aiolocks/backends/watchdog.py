@@ -25,7 +25,7 @@ class Watchdog:
     def start(self) -> None:
         """A request is going out on an idle connection."""
         self.quiet = 0
-        if self._timer is None:
+        if self._timer is None and not self._loop.is_closed():
             self._timer = self._loop.call_later(self.patience, self._check)
 
     def set_patience(self, seconds: float) -> None:

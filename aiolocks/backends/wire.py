@@ -74,11 +74,12 @@ class Wire(Connection, asyncio.Protocol):
     def send(self, data: bytes, on_reply: OnReply, now: bool = False) -> None:
         """Send a request, `now` or with the others of this turn of the loop. If the connection ends, no reply comes."""
         if self.error is None:
-            self._output.append(data)
-            if now:
-                self.flush()
-            elif len(self._output) == 1:
-                self._loop.call_soon(self.flush)
+            if now and not self._output and not self._transport.is_closing():
+                self._transport.write(data)
+            else:
+                self._output.append(data)
+                if now or len(self._output) == 1:
+                    self.flush() if now else self._loop.call_soon(self.flush)
             if not self.pending:
                 self.watchdog.start()
             self.pending.append(on_reply)
@@ -108,6 +109,9 @@ class Wire(Connection, asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.watchdog.quiet = 0
+        self.link.listener.deliver(self._receive, data) if self.link else self._receive(data)
+
+    def _receive(self, data: bytes) -> None:
         try:
             self.receive(data)
         except Nonsense as cause:

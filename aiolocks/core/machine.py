@@ -1,10 +1,10 @@
 """Every change in the state of a client's tickets.
 
 Each call is given the time and runs to its end, so no cancellation can cut a step in two. What others must
-hear of is left in `notices`, what must be sent in the outbox, and when to call `tick` in `due`.
+hear of is left in `woken` and `notices`, what must be sent in the outbox, and when to call `tick` in `due`.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Sequence
 from heapq import heapify, heappop, heappush
 from math import inf
@@ -15,10 +15,28 @@ from ..errors import BackendError
 from ..tickets import Kind
 from .line import Line
 from .outbox import Outbox
-from .protocol import BUSY, GONE, Backend, Batch, Granted, Queued, Result
-from .states import ENDED, HANDED, HELD, LEAVING, LINED, LOST, MOVES, PLACED, QUEUED, LiveTicket, Refusal, State
+from .protocol import BUSY, GONE, Backend, Batch, Granted, Queued, Result, Word
+from .states import (
+    ADMIT,
+    END,
+    ENDED,
+    HAND_OVER,
+    HANDED,
+    HELD,
+    LEAVE,
+    LEAVING,
+    LINED,
+    LOSE,
+    LOST,
+    PLACE,
+    PLACED,
+    QUEUE,
+    QUEUED,
+    LiveTicket,
+    Refusal,
+)  # fmt: skip
 
-Notice = Literal["decided", "lost", "left", "settled"]
+Notice = Literal["lost", "left"]
 
 MOST_LOOKS = 500  # in one tick, so that the loop is not stalled
 GONE_REASON = "its ticket is gone from the server: forced free, expired or deleted"
@@ -31,66 +49,56 @@ class Machine:
         self.tickets: dict[int, LiveTicket] = {}  # all that have not ended, by number
         self.lines: dict[str, Line] = {}
         self.notices: list[tuple[Notice, LiveTicket]] = []
+        self.woken: deque[LiveTicket] = deque()  # its wait has ended, or it is settled
+        self.observed = False  # anybody cares to hear "left"
         self.to_refill: dict[Line, None] = {}
         self.due = self.round_at = inf
         self._looks: list[tuple[float, int]] = []  # a heap; an entry counts only if it is its ticket's `look_at`
+        self._young: dict[LiveTicket, None] = {}  # to join the heap at `_young_until`, if they last that long
+        self._young_until = inf
         self._handed: list[LiveTicket] = []
         self._last_number = 0
         self._woke = -inf  # when our process last came out of a stall
 
-    def _move(self, ticket: LiveTicket, state: State) -> None:
-        before = ticket.state
-        if state not in MOVES[before]:
-            raise AssertionError(f"a ticket cannot go from {before.name} to {state.name}")
-        ticket.state = state
-        if before > LOST:
-            return
-        line = self.lines[ticket.name]
-        if state is PLACED:
-            line.placed[ticket] = None
-            line.waiting += 1
-        elif state is QUEUED:
-            line.queued += 1
-        elif before is PLACED or before is QUEUED:
-            line.waiting -= 1
-            line.queued -= before is QUEUED
-            if line.lined:  # not at once: waiters that give up together should not each be placed first
-                self.to_refill[line] = None
-        if before is LINED and line.lined:
-            del line.lined[ticket]
-        if state > LOST:
-            line.placed.pop(ticket, None)
-            if not line.placed and not line.lined:
-                del self.lines[ticket.name]
-
     # What callers ask for
 
     def ask(self, name: str, kind: Kind, limit: int, timeout_at: float, patient: bool, now: float) -> LiveTicket:
-        """Begin a wait. Its end is noticed as "decided": the ticket is then HELD, or has a `refusal`."""
+        """Begin a wait. When the ticket is next in `woken`, it has been granted or has a `refusal`."""
         number = self._last_number = self._last_number + 1
         patient = patient and timeout_at > now
-        ticket = LiveTicket(name, number, kind, limit, patient, self.outbox.lane(name), timeout_at, now)
+        ticket = LiveTicket(
+            name, number, kind, limit, patient, self.outbox.lane(self.backend.lane(name)), timeout_at, now
+        )
         self.tickets[number] = ticket
-        lease = self.backend.lease
-        if self.round_at == inf:
-            self._renew_by(now + timing.RENEWAL * lease)
-        first = now + timing.VALID * lease
-        if timeout_at < first:
-            first = min(first, timeout_at if timeout_at > now else now + timing.LAST_ANSWER)
-            ticket.timeout_at = timeout_at if timeout_at == -inf else max(timeout_at, now)
-        self._look(ticket, first)
-        line = self.lines.get(name)
-        if line is None:
-            self.lines[name] = Line()
+        self._young[ticket] = None
+        if self._young_until == inf:
+            self._begin_youth(now)
+        if timeout_at < inf and timeout_at > -inf:
+            ticket.timeout_at = max(timeout_at, now)
+            self._look(ticket, ticket.timeout_at)
+        if (line := self.lines.get(name)) is None:
+            line = self.lines[name] = Line()
         elif line.lined or not line.has_room(ticket):
             line.lined = line.lined or OrderedDict()
             line.lined[ticket] = None
             if line.queued and not patient:
                 self._refuse(ticket, Refusal.BUSY, now)
             return ticket
-        self._move(ticket, PLACED)
-        self.outbox.place(ticket)
+        self._place(ticket, line)
         return ticket
+
+    def _place(self, ticket: LiveTicket, line: Line) -> None:
+        ticket.state = PLACE[ticket.state]
+        line.placed[ticket] = None
+        line.waiting += 1
+        self.outbox.place(ticket)
+
+    def _stop_waiting(self, ticket: LiveTicket, line: Line) -> None:
+        line.waiting -= 1
+        if ticket.state is QUEUED:
+            line.queued -= 1
+        if line.lined:  # not at once: waiters that give up together should not each be placed first
+            self.to_refill[line] = None
 
     def enter(self, tickets: tuple[LiveTicket, ...], max_hold: float, interrupts: bool, now: float) -> bool:
         """Begin a hold on these granted tickets, unless one is no longer valid."""
@@ -98,9 +106,7 @@ class Machine:
             if not self.valid(ticket, now):
                 return False
         for ticket in tickets:
-            ticket.entered, ticket.interrupts = now, interrupts
-            if len(tickets) > 1:
-                ticket.group = tickets
+            ticket.entered, ticket.interrupts, ticket.group = now, interrupts, tickets
             if max_hold < inf:
                 ticket.max_hold_at = now + max_hold
                 ticket.valid_until = min(ticket.valid_until, ticket.max_hold_at)
@@ -122,21 +128,29 @@ class Machine:
             return
         heir = ticket.heir if self.valid(ticket, now) else None
         ticket.heir, ticket.group, ticket.since = None, (), now
-        if ticket.entered is not None:
+        if (line := self.lines[ticket.name]).lined and ticket.state is LINED:
+            del line.lined[ticket]
+        else:
+            del line.placed[ticket]
+            if ticket.state < HELD:
+                self._stop_waiting(ticket, line)
+        if not line.placed and not line.lined:
+            del self.lines[ticket.name]
+        if self.observed and ticket.entered is not None:
             self.notices.append(("left", ticket))
         if heir is not None and self._may_hand_over(ticket, heir, now) and self._admit(heir, now):
             ticket.heir = heir
             if heir.limit == ticket.limit:  # else the withdrawal may admit others too
-                self._move(ticket, HANDED)
-                ticket.settled = True
+                ticket.state = HAND_OVER[ticket.state]
                 if not self._handed:
                     self._look(ticket, now + timing.POSTPONE)
                 return self._handed.append(ticket)
         if self._handed:
             self._send_handed()
         if self.outbox.withdraw(ticket):
-            self._move(ticket, LEAVING)
-            self._look(ticket, now + timing.RELEASE_WAIT)
+            ticket.state = LEAVE[ticket.state]
+            if ticket not in self._young:
+                self._look(ticket, now + timing.RELEASE_WAIT)
         else:
             self._end(ticket)
 
@@ -148,15 +162,16 @@ class Machine:
 
     def _send_handed(self) -> None:
         for ticket in self._handed:
-            self._move(ticket, LEAVING)
+            ticket.state = LEAVE[ticket.state]
             self.outbox.withdraw(ticket)
+            self._look(ticket, ticket.since + timing.RELEASE_WAIT)
         self._handed.clear()
 
-    def close(self, now: float) -> None:
+    def close(self, reason: str, now: float) -> None:
         """Refuse the waiters and tell the holders."""
         for ticket in list(self.tickets.values()):
             self._refuse(ticket, Refusal.CLOSED, now)
-            self._lose(ticket, "its client was closed", now)
+            self._lose(ticket, reason, now)
 
     def abandon(self, reason: str) -> None:
         """End every ticket with no word to the server. It relies on no invariant, for one may be broken."""
@@ -164,21 +179,21 @@ class Machine:
             if ticket.state is HELD:
                 ticket.reason = reason
             ticket.state, ticket.settled = ENDED, True
-        for each in self.tickets, self.lines, self.to_refill, self._handed, self.outbox.lanes, self.outbox.pending:
-            each.clear()
+        self.woken.extend(self.tickets.values())
+        self.tickets, self.lines, self.to_refill, self._young, self._handed = {}, {}, {}, {}, []
+        self.outbox = Outbox(self.backend)
 
     def batches(self, now: float, hurried: bool = False) -> list[Batch]:
         """What to send now."""
         while self.to_refill:
             line = self.to_refill.popitem()[0]
-            while line.lined and line.has_room(ticket := next(iter(line.lined))):
-                self._move(ticket, PLACED)
-                self.outbox.place(ticket)
-        if hurried:
+            while line.lined and line.has_room(next(iter(line.lined))):
+                self._place(line.lined.popitem(last=False)[0], line)
+        if self._handed and hurried:
             self._send_handed()
         batches = self.outbox.take(now, hurried)
-        if self.outbox.resume_at < self.due:
-            self.due = self.outbox.resume_at
+        if self.outbox.pending:
+            self.due = min(self.due, self.outbox.resume_at)
         return batches
 
     # What the back end reports
@@ -187,14 +202,16 @@ class Machine:
         valid_until = batch.sent + timing.VALID * self.backend.lease
         for ticket, result in self.outbox.answered(batch, results, now):
             if ticket.state is LEAVING:
-                if not isinstance(result, BackendError):
-                    self._withdrawn(ticket, result is GONE, now)
+                if result is GONE:
+                    self._was_missing(ticket, now)
+                if type(result) is Word:
+                    self._end(ticket)
                 continue
             confirms = (type(result) is Granted or type(result) is Queued) and batch.sent > ticket.confirmed
             if confirms and (ticket.state < HELD or self.valid(ticket, now)):  # too late, it revives nothing
                 ticket.confirmed, ticket.excused = batch.sent, -inf
                 ticket.valid_until = valid_until if valid_until < ticket.max_hold_at else ticket.max_hold_at
-                if valid_until < ticket.look_at:  # the server has shortened the lease
+                if ticket not in self._young:  # for the server may have shortened the lease
                     self._look(ticket, valid_until)
             self._hear(ticket, result, now)
 
@@ -229,10 +246,9 @@ class Machine:
         """Nobody enters on an old confirmation: the ticket may have expired since, or be about to."""
         if now - ticket.confirmed > timing.FRESH * self.backend.lease:
             return False
-        self._move(ticket, HELD)
-        if ticket.valid_until < ticket.look_at:
-            self._look(ticket, ticket.valid_until)
-        self.notices.append(("decided", ticket))
+        self._stop_waiting(ticket, self.lines[ticket.name])
+        ticket.state = ADMIT[ticket.state]
+        self.woken.append(ticket)
         return True
 
     def _must_queue(self, ticket: LiveTicket, result: Result, now: float) -> None:
@@ -243,7 +259,8 @@ class Machine:
         if type(result) is not Queued or not ticket.patient:
             return self._refuse(ticket, Refusal.BUSY, now)
         if ticket.state is PLACED:
-            self._move(ticket, QUEUED)
+            ticket.state = QUEUE[ticket.state]
+            line.queued += 1
         ticket.fence, ticket.recheck_at = result.fence, now + result.recheck + timing.SLACK
         self._look(ticket, ticket.recheck_at)
         ahead = self.tickets.get(result.behind or 0)
@@ -253,7 +270,7 @@ class Machine:
     def _refuse(self, ticket: LiveTicket, refusal: Refusal | BackendError, now: float) -> None:
         if ticket.state < HELD:
             ticket.refusal = refusal
-            self.notices.append(("decided", ticket))
+            self.woken.append(ticket)
             self.withdraw(ticket, now)
 
     def _lose(self, ticket: LiveTicket, reason: str, now: float) -> None:
@@ -261,52 +278,65 @@ class Machine:
             if each.state is HELD:
                 each.reason = reason if each is ticket else f"lost with {ticket.name!r}: {reason}"
                 each.since = now
-                self._move(each, LOST)
+                each.state = LOSE[each.state]
                 self._look(each, now + (1 - timing.VALID) * self.backend.lease)
                 self.notices.append(("lost", each))
 
-    def _withdrawn(self, ticket: LiveTicket, missing: bool, now: float) -> None:
-        """If it was missing, whoever evicted it meant the holder, who by then may have been an heir."""
-        each = ticket if missing else None
-        while each is not None:
-            self._lose(each, GONE_REASON, now)
+    def _was_missing(self, ticket: LiveTicket, now: float) -> None:
+        """Whoever evicted it meant the holder, who by then may have been its heir, or that one's."""
+        last = ticket
+        while last.heir is not None and last.state > LOST:
+            last = last.heir
+        self._lose(last, GONE_REASON, now)
+        late = now > ticket.since + ticket.lane.round_trip + timing.POSTPONED_TOO_LONG
+        spared = late and ticket.limit == 1  # nobody but its heir can have entered beside it
+        for each in [last] if spared else [ticket, last]:
             if each.state is LEAVING and each.entered is not None and each.reason is None and not each.settled:
                 each.reason = "its ticket was gone from the server by the time of its release"
                 self.notices.append(("lost", each))
-            each = each.heir if each.state > LOST else None
-        self._end(ticket)
 
     def _end(self, ticket: LiveTicket) -> None:
-        self._move(ticket, ENDED)
+        ticket.state = END[ticket.state]
         ticket.heir, ticket.settled = None, True
-        self.notices.append(("settled", ticket))
+        self.woken.append(ticket)
         del self.tickets[ticket.number]
-        if not self.tickets:
-            self._looks.clear()
+        self._young.pop(ticket, None)
 
     # Time
 
     def tick(self, now: float) -> None:
         if now - self.due > timing.STALL:
             self._woke = now
+        if now >= self._young_until:
+            young, self._young, self._young_until = self._young, {}, inf
+            for ticket in young:
+                self._look(ticket, now)
         looks, left = self._looks, MOST_LOOKS
         while looks and looks[0][0] <= now and (left := left - 1):
             when, number = heappop(looks)
-            if (ticket := self.tickets.get(number)) is not None and ticket.look_at == when:
-                ticket.look_at = inf
-                self._look(ticket, self._meet_deadlines(ticket, now))
+            if (each := self.tickets.get(number)) is not None and each.look_at == when:
+                each.look_at = inf
+                self._look(each, self._meet_deadlines(each, now))
         if now >= self.round_at:
             self.outbox.renew_all()
-            self.round_at = now + timing.RENEWAL * self.backend.lease if self.tickets else inf
-        self.due = min(max(now, looks[0][0]) if looks else inf, self.round_at)
+            self.round_at = (
+                now + timing.RENEWAL * self.backend.lease if self.tickets or self._young_until < inf else inf
+            )
+        self.due = min(max(now, looks[0][0]) if looks else inf, self.round_at, self._young_until)
 
     def _renew_by(self, when: float) -> None:
         self.round_at = min(self.round_at, when)
         self.due = min(self.due, when)
 
+    def _begin_youth(self, now: float) -> None:
+        """Most tickets are gone before any deadline but their caller's own could come, and never enter the heap."""
+        self._young_until = now + timing.YOUNG
+        self.due = min(self.due, self._young_until)
+        self._renew_by(now + timing.RENEWAL * self.backend.lease)
+
     def _look(self, ticket: LiveTicket, when: float) -> None:
         """Look at it no later than `when`. Too early does no harm, so a deadline that recedes costs nothing."""
-        if when < ticket.look_at:
+        if when < ticket.look_at and (when < self._young_until or ticket not in self._young):
             ticket.look_at = when
             looks, tickets = self._looks, self.tickets
             heappush(looks, (when, ticket.number))
@@ -332,7 +362,7 @@ class Machine:
             return end
         elif not ticket.settled:
             ticket.settled = True
-            self.notices.append(("settled", ticket))
+            self.woken.append(ticket)
         return inf
 
     def _meet_waiters_deadlines(self, ticket: LiveTicket, now: float) -> float:
@@ -345,7 +375,7 @@ class Machine:
                 self._refuse(ticket, Refusal.BUSY, now)
                 return inf
         # Until its own step is sent, an answer to any other shows that the server is there.
-        heard = min(ticket.lane.heard, ticket.owed)
+        heard = min(ticket.lane.heard, ticket.owed or inf)
         deferred = min(ticket.lane.deferred, ticket.since + timing.MOST_DEFERRED)
         contact, lease = max(ticket.since, heard, deferred), self.backend.lease
         if ticket.timeout_at == -inf:
@@ -355,7 +385,8 @@ class Machine:
         if now >= end and ticket.excused == -inf:
             ticket.excused = self._woke + timing.EXCUSE  # only once, or a lagging loop would never time out
         if now < (end := max(end, ticket.excused)):
-            return min(end, ticket.recheck_at, ticket.timeout_at if ticket.timeout_at > now else inf)
+            ahead = [each for each in (ticket.timeout_at, ticket.valid_until) if each > now]  # it may be granted
+            return min(end, ticket.recheck_at, *ahead)
         backlog = ticket.timeout_at > -inf and heard > ticket.timeout_at
         self._refuse(ticket, Refusal.BACKLOG if backlog else Refusal.SILENCE, now)
         return inf

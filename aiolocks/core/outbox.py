@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from math import inf
 from operator import attrgetter
 from typing import Any, Final, Generic, TypeVar
+from weakref import WeakValueDictionary
 
 from .. import timing
 from ..errors import BackendError, BackendUnavailable
@@ -15,14 +16,19 @@ from .protocol import AGAIN, BUSY, DEFERRED, GONE, WITHDRAWN, Backend, Batch, Gr
 # whatever has gone before it, and a client places nothing more while it can barely renew what it has.
 # The limits grow with the round trip, since a distant server needs more under way to keep it busy.
 MOST_FOR_PLACING = 600
-MOST_FOR_WITHDRAWING = 1000  # if hurried, for each second of the lease
-MOST_FOR_RENEWING = 2000
-STRAINED = 5  # divides the first two while answers come late
+MOST_FOR_WITHDRAWING = 800  # if hurried, for each second of the lease
+MOST_FOR_RENEWING = 1200
 
 UNPLACED: Final = 0
 STORED: Final = 1
 MISSING: Final = 2
 UNWANTED: Final = 3
+
+
+class Load:
+    """The steps that are unanswered on one connection, which several lanes may share."""
+
+    steps = 0
 
 
 class Lane:
@@ -35,9 +41,11 @@ class Lane:
         self.withdrawals: deque[Parcel] = deque()
         self.placings: deque[Parcel] = deque()
         self.connection: Hashable | None = None
-        self.epoch = self.batches = self.steps = 0  # the last two count what is unanswered
+        self.load = Load()
+        self.epoch = 0
+        self.unanswered: set[Batch] = set()
         self.in_doubt = False
-        self.heard = self.deferred = self.paused_until = self.strained_until = -inf
+        self.heard = self.deferred = self.paused_until = -inf
         self.round_trip, self.distance = inf, 1.0  # the shortest on this connection, and what it makes of the limits
         self.error: BackendError | None = None  # of the last batch
 
@@ -55,8 +63,8 @@ class Parcel(Ticket):
         self.patient = patient  # it will queue
         self.lane = lane
         self.phase = UNPLACED
-        self.sends = 0  # attempts that may have been applied: at placing it, and then at withdrawing it
-        self.owed = inf  # when its oldest unanswered step was sent
+        self.sends = 0  # 1 if it may have been placed; later, the withdrawals that may have been applied
+        self.owed: float | None = None  # when its oldest unanswered step was sent
         self.epoch = -1  # in which the server last vouched for it
         self.overtaken = False  # a push came before the answer to its placing
 
@@ -72,12 +80,10 @@ class Outbox(Generic[P]):
         self.lanes: dict[Hashable, Lane] = {}
         self.pending: dict[Lane, None] = {}  # those with something to send
         self.fresh = 0  # steps added since the last were taken
-        self.batches = 0  # unanswered
         self.resume_at = inf  # when the first pause ends
-        self._load: dict[Hashable, int] = {}  # unanswered steps, by connection
+        self._loads: WeakValueDictionary[Hashable, Load] = WeakValueDictionary()  # by connection
 
-    def lane(self, name: str) -> Lane:
-        key = self.backend.lane(name)
+    def lane(self, key: Hashable) -> Lane:
         return self.lanes.get(key) or self.lanes.setdefault(key, Lane(key))
 
     def place(self, ticket: P) -> None:
@@ -115,119 +121,100 @@ class Outbox(Generic[P]):
         return ticket.epoch == lane.epoch and self.backend.connection(lane.key) is lane.connection
 
     def changed(self, unsure: Iterable[Hashable]) -> None:
-        for key in unsure:
-            if key in self.lanes:
-                self._reconnect(self.lanes[key], None)
-        for lane in self.lanes.values():
-            if lane.tickets and (connection := self.backend.connection(lane.key)) is not lane.connection:
-                self._reconnect(lane, connection)
+        doubted = set(unsure)
+        for key, lane in self.lanes.items():
+            if lane.tickets and (self.backend.connection(key) is not lane.connection or key in doubted):
+                self._reconnect(lane, None)
+                self.pending[lane] = None
 
     def _reconnect(self, lane: Lane, connection: Hashable | None) -> None:
         """Nothing that was sent before counts: every ticket is sent its step again."""
-        lane.in_doubt |= lane.batches > 0
-        self._unload(lane, lane.batches, lane.steps)
+        lane.in_doubt |= bool(lane.unanswered)
+        lane.load.steps -= sum(len(batch.steps) for batch in lane.unanswered)
+        lane.load, lane.unanswered = self._loads.setdefault(connection, Load()), set()
         lane.connection, lane.round_trip, lane.distance = connection, inf, 1.0
         lane.epoch += 1
         tickets = lane.tickets if connection is not None else {}
         lane.renewals = deque(ticket for ticket in tickets if ticket.phase == STORED)
         lane.withdrawals = deque(ticket for ticket in tickets if ticket.phase == UNWANTED)
         lane.placings = deque(ticket for ticket in tickets if ticket.phase == UNPLACED)
-        self.pending[lane] = None
-
-    def _unload(self, lane: Lane, batches: int, steps: int) -> None:
-        self.batches -= batches
-        lane.batches -= batches
-        lane.steps -= steps
-        if load := self._load.pop(lane.connection, 0) - steps:
-            self._load[lane.connection] = load
 
     def take(self, now: float, hurried: bool = False) -> list[Batch]:
         """The batches to send now. If `hurried`, withdrawals wait for neither a pause nor a fuller batch."""
         batches: list[Batch] = []
-        self.fresh, self.resume_at = 0, inf
-        for lane in list(self.pending):
+        lanes, self.pending, self.fresh, self.resume_at = self.pending, {}, 0, inf
+        for lane in lanes:
             connection = self.backend.connection(lane.key) if lane.tickets else None
             if connection is None or connection is not lane.connection:
                 self._reconnect(lane, connection)
-            while lane.renewals or lane.withdrawals or lane.placings:
+            while lane.placings or lane.withdrawals or lane.renewals:
                 hurry = hurried and bool(lane.withdrawals)
-                if now < lane.paused_until and not hurry:
-                    self.resume_at = min(self.resume_at, lane.paused_until)
-                    break
-                load = self._load.get(connection, 0)
-                if (steps := self._fill(lane, load / lane.distance, hurry, now)) is None:
+                if (steps := self._fill(lane, hurry, now)) is None:
+                    self.pending[lane] = None
                     break
                 if steps:
-                    self.batches += 1
-                    lane.batches += 1
-                    lane.steps += len(steps)
-                    self._load[connection] = load + len(steps)
-                    batches.append(Batch(steps, lane.key, connection, lane.epoch, lane.in_doubt, hurry, now))
-            else:
-                del self.pending[lane]
+                    batches.append(batch := Batch(steps, lane.key, connection, lane.epoch, lane.in_doubt, hurry, now))
+                    lane.unanswered.add(batch)
+                    lane.load.steps += len(steps)
         return batches
 
-    def _fill(self, lane: Lane, load: float, hurry: bool, now: float) -> dict[Ticket, Verb] | None:
-        """The next batch's steps, or None if it must wait for an answer."""
+    def _fill(self, lane: Lane, hurry: bool, now: float) -> dict[Ticket, Verb] | None:
+        """The next batch's steps, or None if it must wait."""
         size, renewals, withdrawals, placings = self.backend.batch_size, lane.renewals, lane.withdrawals, lane.placings
-        burden = load * STRAINED if now < lane.strained_until else load
-        if burden >= MOST_FOR_PLACING:
-            renewals = renewals if load < MOST_FOR_RENEWING else _NONE
-            if not renewals and burden >= MOST_FOR_WITHDRAWING * (self.backend.lease if hurry else 1):
-                return None
-            placings = _NONE
-        ready = len(renewals) + len(withdrawals) + len(placings)
-        if not ready or (ready < size and lane.batches >= self.backend.window and not hurry):
+        if now < lane.paused_until and not hurry:
+            self.resume_at = min(self.resume_at, lane.paused_until)
             return None
+        if lane.load.steps:
+            if (load := lane.load.steps / lane.distance) >= MOST_FOR_PLACING:
+                renewals, placings = renewals if load < MOST_FOR_RENEWING else _NONE, _NONE
+                if not renewals and load >= MOST_FOR_WITHDRAWING * (self.backend.lease if hurry else 1):
+                    return None
+            ready = len(renewals) + len(withdrawals) + len(placings)
+            if not ready or (ready < size and len(lane.unanswered) >= self.backend.window and not hurry):
+                return None
         steps: dict[Ticket, Verb] = {}
         if renewals:
             room = size - min(len(withdrawals), size // 4)  # a long round must not hold up every release
             while renewals and len(steps) < room:
                 if (ticket := renewals.popleft()).phase == STORED:
-                    steps[ticket] = "renew"
-                    if now < ticket.owed:
-                        ticket.owed = now
+                    steps[ticket], ticket.owed = "renew", ticket.owed or now
         while withdrawals and len(steps) < size:
             if (ticket := withdrawals.popleft()) in lane.tickets:
                 steps[ticket] = "withdraw"
                 ticket.sends += 1
         while placings and len(steps) < size:
             if (ticket := placings.popleft()).phase == UNPLACED:
-                steps[ticket] = "place" if ticket.patient else "try"
-                ticket.sends += 1
-                if now < ticket.owed:
-                    ticket.owed = now
+                steps[ticket], ticket.owed, ticket.sends = "place" if ticket.patient else "try", ticket.owed or now, 1
         return steps
 
     def answered(self, batch: Batch, results: Sequence[Result] | BackendError, now: float) -> list[tuple[P, Result]]:
         """The results that are news. A withdrawal's is GONE only if the ticket had certainly gone before it."""
-        if (lane := self.lanes.get(batch.lane)) is None or batch.epoch != lane.epoch:
+        if (lane := self.lanes.get(batch.lane)) is None or batch not in lane.unanswered:
             return []
-        self._unload(lane, 1, len(batch.steps))
+        steps: dict[P, Verb] = batch.steps  # type: ignore[assignment]
+        lane.unanswered.remove(batch)
+        lane.load.steps -= len(steps)
         if isinstance(results, BackendError):
-            lane.error, lane.in_doubt, results = results, True, [results] * len(batch.steps)
+            lane.error, lane.in_doubt, results = results, True, [results] * len(steps)
         else:
             lane.error, lane.heard = None, now
             if now - batch.sent < lane.round_trip:
                 lane.round_trip = now - batch.sent
-                lane.distance = min(1 + lane.round_trip / timing.NEAR, 8)
-            elif now - batch.sent > lane.round_trip + timing.STRAIN * self.backend.lease:
-                lane.strained_until = now + timing.RENEWAL * self.backend.lease
+                lane.distance = min(1 + lane.round_trip / timing.NEAR, 12)
         news: list[tuple[P, Result]] = []
         again: list[P] = []
-        steps: dict[P, Verb] = batch.steps  # type: ignore[assignment]
         for (ticket, verb), result in zip(steps.items(), results, strict=True):
-            if ticket.phase == UNWANTED and verb != "withdraw":
+            if verb == "withdraw" and (result is WITHDRAWN or result is GONE):
+                del lane.tickets[ticket]
+                result = result if ticket.sends == 1 else WITHDRAWN
+            elif ticket.phase == UNWANTED and verb != "withdraw":
                 continue
-            if type(result) is Granted or type(result) is Queued:
-                ticket.owed, ticket.epoch = inf, batch.epoch
+            elif type(result) is Granted or type(result) is Queued:
+                ticket.owed, ticket.epoch = None, batch.epoch
                 if ticket.phase == UNPLACED:
                     ticket.phase = STORED
                     if ticket.overtaken:
                         self.renew(ticket)
-            elif verb == "withdraw" and (result is WITHDRAWN or result is GONE):
-                del lane.tickets[ticket]
-                result = result if ticket.sends == 1 else WITHDRAWN
             elif result is GONE:
                 ticket.phase = MISSING
             elif result is BUSY:

@@ -26,7 +26,7 @@ Verb = Literal["place", "try", "renew", "withdraw"]
 """Each is safe to apply twice. To place a ticket that is there renews it. A try need not be stored if it must queue."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Batch:
     """Steps to apply in order, after those of earlier batches on the same connection."""
 
@@ -71,7 +71,11 @@ A step that meets `BackendUnavailable` is sent again. Any other `BackendError` a
 
 
 class Listener(Protocol):
-    """Where a back end reports, on the event loop. No call raises."""
+    """Where a back end reports, on the event loop."""
+
+    def deliver(self, reports: Callable[[Any], None], news: object) -> None:
+        """Call `reports(news)`, and then resume the tasks that it woke. It saves them a turn of the loop, and is for
+        the top of one of the loop's own callbacks, where the back end can stand any call."""
 
     def answered(self, batch: Batch, results: Sequence[Result] | BackendError) -> None:
         """One result for each step, or one error for all. Owed for each batch, unless its connection ends."""

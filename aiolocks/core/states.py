@@ -23,16 +23,19 @@ class State(IntEnum):
 
 LINED, PLACED, QUEUED, HELD, LOST, HANDED, LEAVING, ENDED = State
 
-MOVES = {
-    LINED: {PLACED, ENDED},
-    PLACED: {QUEUED, HELD, LEAVING, ENDED},
-    QUEUED: {HELD, LEAVING, ENDED},
-    HELD: {LOST, HANDED, LEAVING, ENDED},
-    LOST: {LEAVING, ENDED},
-    HANDED: {LEAVING, ENDED},
-    LEAVING: {ENDED},
-    ENDED: set(),
-}
+
+def _move(to: State, *states: State) -> dict[State, State]:
+    return dict.fromkeys(states, to)
+
+
+# Each move is a table from the state before to the state after, so an illegal one raises.
+PLACE = _move(PLACED, LINED)
+QUEUE = _move(QUEUED, PLACED)
+ADMIT = _move(HELD, PLACED, QUEUED)
+LOSE = _move(LOST, HELD)
+HAND_OVER = _move(HANDED, HELD)
+LEAVE = _move(LEAVING, PLACED, QUEUED, HELD, LOST, HANDED)
+END = _move(ENDED, LINED, PLACED, LEAVING)
 
 
 class Refusal(Enum):

@@ -1,7 +1,7 @@
 """One timer for a session, on the clock of its leases.
 
 An event loop's own timers stand still in a suspend, and jump or stop under a test's frozen clock. So on
-Linux the kernel's are used. Elsewhere the loop's are, in short stretches, so that a suspend is soon noticed.
+Linux one of the kernel's backs them up. Elsewhere they run in short stretches, so that a suspend is soon noticed.
 """
 
 import asyncio
@@ -21,6 +21,8 @@ from ..background import resolve
 class LoopAlarm:
     """Calls `ring` at `due`, or sooner."""
 
+    stretch = timing.STALL
+
     def __init__(self, ring: Callable[[], None]) -> None:
         self.due = inf
         self._loop = asyncio.get_running_loop()
@@ -30,7 +32,7 @@ class LoopAlarm:
     def set(self, due: float) -> None:
         LoopAlarm.close(self)
         self.due = due
-        self._timer = self._loop.call_later(min(due - clock.now(), timing.STALL), self._rings, context=Context())
+        self._timer = self._loop.call_later(min(due - clock.now(), self.stretch), self._rings, context=Context())
 
     def _rings(self) -> None:
         self.due = inf
@@ -50,26 +52,28 @@ def _libc() -> tuple[Any, Any]:
 
 
 class KernelAlarm(LoopAlarm):
+    stretch = inf
+
     def __init__(self, ring: Callable[[], None]) -> None:
         super().__init__(ring)
         self._fd: int = _libc()[0].timerfd_create(7, os.O_NONBLOCK | os.O_CLOEXEC)  # CLOCK_BOOTTIME
         if self._fd < 0:
             raise OSError("aiolocks cannot make a timer; has the process too many open files?")
-        Context().run(self._loop.add_reader, self._fd, self._rings)
+        Context().run(self._loop.add_reader, self._fd, self._backup_rings)
 
     def set(self, due: float) -> None:
-        self.due = due
-        (libc, timespecs), (fraction, whole) = _libc(), modf(max(due - clock.now(), 1e-9))
-        libc.timerfd_settime(self._fd, 0, timespecs(0, 0, int(whole), int(fraction * 1e9) or 1), None)
+        super().set(due)
+        (libc, timespecs), (fraction, whole) = _libc(), modf(max(due - clock.now(), 0) + timing.BACKUP)
+        libc.timerfd_settime(self._fd, 0, timespecs(0, 0, int(whole), int(fraction * 1e9)), None)
 
-    def _rings(self) -> None:
+    def _backup_rings(self) -> None:
         with suppress(BlockingIOError):  # it has been set again since it went off
             os.read(self._fd, 8)
-            super()._rings()
+            self._rings()
 
     def close(self) -> None:
         if self.due > -inf:
-            self.due = -inf
+            super().close()
             if not self._loop.is_closed():
                 self._loop.remove_reader(self._fd)
             os.close(self._fd)

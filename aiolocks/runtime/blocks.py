@@ -2,7 +2,7 @@
 
 import logging
 from asyncio import TimerHandle
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from typing import Any
 
@@ -47,7 +47,10 @@ class Block:
         self.warned = False
         self.outer = None
         if tickets[0] not in session.blocks:  # a re-entry tells a child nothing new
-            self.outer = _innermost.get()
+            outer = _innermost.get()
+            while outer is not None and not outer.is_open:
+                outer = outer.outer
+            self.outer = outer
             _innermost.set(self)
         for ticket in tickets:
             session.blocks.setdefault(ticket, []).append(self)
@@ -59,24 +62,18 @@ class Block:
         self.is_open = False
         session, unshared = self.session, []
         for ticket in self.tickets:
-            key = self.owner, ticket.name
-            if len(owned := session.owned[key]) == 1:
-                del session.owned[key]
-            else:
+            if len(owned := session.owned.pop(key := (self.owner, ticket.name))) > 1:
                 owned.remove(ticket)
-            (blocks := session.blocks[ticket]).remove(self)
-            if not blocks:
-                del session.blocks[ticket]
-            if blocks and (blocks[0].shares or is_shared(session, ticket)):
-                session.valid(ticket)
-            else:
-                unshared.append(ticket)
+                session.owned[key] = owned
+            if len(blocks := session.blocks.pop(ticket)) > 1:
+                blocks.remove(self)
+                session.blocks[ticket] = blocks
+                if blocks[0].shares or is_shared(session, ticket):
+                    session.valid(ticket)
+                    continue
+            unshared.append(ticket)
         if unshared:
             session.withdraw(unshared, hurried)
-        if self.outer is not None and not self.outer.is_open:
-            self.outer = None
-        if _innermost.get() is self:
-            _innermost.set(self.outer)
         del self.hold, self.session, self.tickets  # contexts copied inside the block keep the block itself alive
 
 
@@ -84,17 +81,22 @@ def is_shared(session: Session, ticket: LiveTicket) -> bool:
     return any(block.shares for block in session.blocks.get(ticket, ()))
 
 
-def warn_if_spawned_inside(session: Session, name: str, owner: Hashable, title: str) -> TimerHandle | None:
+def warn_if_spawned_inside(
+    session: Session, names: tuple[str, ...], owner: Hashable, title: Callable[[Any], str]
+) -> TimerHandle | None:
     """A wait for the block that spawned the waiter is a deadlock if that block awaits it, which we cannot know."""
-    block = _innermost.get()
-    while block and not (block.is_open and block.owner is not owner and (block.owner, name) in session.owned):
-        block = block.outer
 
-    def warn(block: Block) -> None:
+    def warn(block: Block, name: str) -> None:
         if block.is_open and not block.warned:
             block.warned = True
             message = "%s has waited %g s for lock %r, held by the block of %s that spawned it; %s"
             advice = "if that block awaits it, they are deadlocked"
-            log(logging.WARNING, message, title, timing.CHILD_WARNING, name, block.title(), advice)
+            log(logging.WARNING, message, title(owner), timing.CHILD_WARNING, name, block.title(), advice)
 
-    return session.loop.call_later(timing.CHILD_WARNING, warn, block) if block else None
+    block = _innermost.get()
+    while block is not None:
+        for name in names if block.is_open and block.owner is not owner else ():
+            if (block.owner, name) in session.owned:
+                return session.loop.call_later(timing.CHILD_WARNING, warn, block, name)
+        block = block.outer
+    return None

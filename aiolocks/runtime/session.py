@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import sys
+import time
+from asyncio import Future
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from math import inf
@@ -19,6 +21,7 @@ from ..tickets import Kind
 from . import alarm
 from .questions import Questions
 from .reports import Reports
+from .wake import Wake
 
 MOST_HURRIED = 16  # batches unanswered, beyond which a hurry waits for the loop's turn to end, so as to batch
 
@@ -36,17 +39,17 @@ class Session:
         self.machine = Machine(self.backend)
         self.questions = Questions(self.backend, target.where)
         self.reports = Reports(target.where)
+        self.machine.observed = self.reports.telemetry is not None
         self.blocks: dict[LiveTicket, list[Any]] = {}  # the open blocks on each ticket, innermost last
         self.owned: dict[tuple[Hashable, str], list[LiveTicket]] = {}  # the tickets of each owner's open blocks
-        self.watchers: dict[LiveTicket, set[asyncio.Future[None]]] = {}  # woken when it is lost or released
+        self.watchers: dict[LiveTicket, set[Future[None]]] = {}  # woken when it is lost or released
         self.closing: LockError | None = None  # what callers are told, once it is closing
         self.ended = self.orphaned = False
-        self.heard = -inf  # when the server last answered
         self.keepsake: object = None  # lives as long as the session
         self._home = home
-        self._waits: dict[LiveTicket, asyncio.Future[None]] = {}  # for a grant, and later for the withdrawal
+        self._waits: dict[LiveTicket, Wake] = {}  # for a grant, and later for the withdrawal
         self._alarm = alarm.Alarm(self._tick)
-        self._flushing = self._hurried = False
+        self._turn_coming = self._hurried = False
         home[self.loop] = self
 
     # What callers ask for
@@ -54,16 +57,13 @@ class Session:
     def ask(self, name: str, kind: Kind, limit: int, timeout_at: float, patient: bool = True) -> LiveTicket:
         if self.closing is not None:
             raise self.closing.about(name)
-        machine = self.machine
-        ticket = machine.ask(name, kind, limit, timeout_at, patient, clock.now())
-        if len(machine.tickets) == 1 or machine.outbox.fresh >= self.backend.early:
-            self._flush()
+        ticket = self.machine.ask(name, kind, limit, timeout_at, patient, clock.now())
         self._act()
         return ticket
 
-    def news_of(self, ticket: LiveTicket) -> "asyncio.Future[None]":
-        future = self._waits[ticket] = self.loop.create_future()
-        return future
+    def news_of(self, ticket: LiveTicket) -> Wake:
+        wake = self._waits[ticket] = Wake(self.loop)
+        return wake
 
     def valid(self, ticket: LiveTicket) -> bool:
         if self.machine.valid(ticket, clock.now()):
@@ -88,13 +88,14 @@ class Session:
             return self.crashed(bug)
         if hurried:
             self._hurry()
-        elif len(machine.tickets) == 1 or machine.outbox.fresh >= self.backend.early:
+        elif len(machine.tickets) == 1 and not machine.woken:  # there is nothing to share a batch with
             self._flush()
         self._act()
 
     def _hurry(self) -> None:
         self._hurried = True
-        if self.machine.outbox.batches < MOST_HURRIED or isinstance(sys.exception(), SystemExit | KeyboardInterrupt):
+        exiting = isinstance(sys.exception(), SystemExit | KeyboardInterrupt)  # which skips the rest of the turn
+        if exiting or all(len(lane.unanswered) < MOST_HURRIED for lane in self.machine.outbox.pending):
             self._flush()
 
     async def settle(self, tickets: Iterable[LiveTicket]) -> None:
@@ -109,10 +110,22 @@ class Session:
 
     # What the back end reports
 
+    def deliver(self, reports: Callable[[Any], None], news: object) -> None:
+        # A task that runs the loop again, as under nest_asyncio, could not do so from inside a reader's callback.
+        if self._turn_coming or hasattr(self.loop, "_nest_patched"):
+            return reports(news)
+        self._turn_coming = True
+        try:
+            reports(news)
+        finally:
+            self._turn()
+
     def answered(self, batch: Batch, results: Sequence[Result] | BackendError) -> None:
-        if not isinstance(results, BackendError):
-            self.heard = clock.now()
-        self._report(self.machine.answered, batch, results)
+        try:
+            self.machine.answered(batch, results, clock.now())
+            self._act()
+        except Exception as bug:
+            self.crashed(bug)
 
     def pushed(self, number: int, result: Result) -> None:
         self._report(self.machine.pushed, number, result)
@@ -126,6 +139,7 @@ class Session:
     def _tick(self) -> None:
         if clock.now() >= self.machine.round_at:
             self.reports.find_telemetry()
+            self.machine.observed |= self.reports.telemetry is not None
         self._report(self.machine.tick)
 
     def _report(self, event: Callable[..., None], *details: object) -> None:
@@ -140,17 +154,31 @@ class Session:
 
     def _act(self) -> None:
         machine = self.machine
+        if machine.outbox.fresh >= self.backend.early:
+            self._flush()
         if machine.due < self._alarm.due and not self.ended:
             self._alarm.set(machine.due)
         if machine.notices:
             self._tell()
-        if not self._flushing and (machine.outbox.pending or machine.to_refill):
-            self._flushing = True
-            self.loop.call_soon(self._flush_scheduled)  # after the tasks just woken, which may add to the batch
+        if not self._turn_coming and (machine.woken or machine.outbox.pending or machine.to_refill) and not self.ended:
+            self._turn_coming = True
+            self.loop.call_soon(self._turn)
 
-    def _flush_scheduled(self) -> None:
-        self._flush()
-        self._flushing = False
+    def _turn(self) -> None:
+        """Resume the tasks that have been woken, and then send what they and others have asked for."""
+        machine, woken, waits = self.machine, self.machine.woken, self._waits
+        try:
+            for _ in range(len(woken)):
+                if (wake := waits.pop(woken.popleft(), None)) is not None and wake.error is None:
+                    wake.context.run(wake.resume, wake)
+        finally:  # a task's SystemExit comes through here
+            self._turn_coming = False
+            if woken:
+                self._act()
+            if machine.outbox.pending or machine.to_refill:
+                self._flush()
+            if self.orphaned:
+                self.close_if_idle()
 
     def _flush(self) -> None:
         machine, hurried, self._hurried = self.machine, self._hurried, False
@@ -165,18 +193,9 @@ class Session:
     def _tell(self) -> None:
         """Owners hear first. Logs and telemetry run the application's code, so they come last."""
         notices, self.machine.notices = self.machine.notices, []
-        reported = False
-        for notice, ticket in notices:
-            if notice == "decided" or notice == "settled":
-                if (future := self._waits.pop(ticket, None)) is not None and not future.done():
-                    future.set_result(None)
-            elif notice == "lost" or self.watchers or self.reports.telemetry:
-                reported = True
-                self._stop_holders(ticket)
-        if reported:
-            self.reports.ended(notices, quietly=self.closing is not None)
-        if self.orphaned and not self.machine.lines:
-            self.loop.call_soon(self.close_if_idle)
+        for _, ticket in notices:
+            self._stop_holders(ticket)
+        self.reports.ended(notices, quietly=self.closing is not None)
 
     def _stop_holders(self, ticket: LiveTicket) -> None:
         for watcher in self.watchers.pop(ticket, ()):
@@ -191,7 +210,7 @@ class Session:
     def close(self) -> None:
         """Fail the waiters and tell the holders now; withdraw and disconnect in a task."""
         if self._begin_closing(ClientClosed("the client was closed")):
-            self._report(self.machine.close)
+            self._report(self.machine.close, "its client was closed")
 
     def close_if_idle(self) -> None:
         if not self.machine.lines and self.questions.idle():
@@ -223,9 +242,9 @@ class Session:
     async def _close(self) -> None:
         await alarm.until(lambda: not self.blocks, timing.CLOSE_NOTICE)
         self.withdraw(list(self.machine.tickets.values()), hurried=False)
-        self.heard = clock.now()
+        began = clock.now()
         await alarm.until(
-            lambda: not self.machine.tickets or clock.now() > self.heard + timing.CLOSE_SILENCE,
+            lambda: not self.machine.tickets or self.silence(began) > timing.CLOSE_SILENCE,
             max(self.backend.lease, timing.CLOSE_SILENCE),  # by when the rest have expired
         )
         self._abandon("its client was closed")
@@ -234,12 +253,15 @@ class Session:
         self._alarm.close()
         self.ended = True
 
+    def silence(self, since: float) -> float:
+        """For how long the server has not answered. Any thread may ask."""
+        return clock.now() - max([since, *(lane.heard for lane in list(self.machine.outbox.lanes.values()))])
+
     def _abandon(self, reason: str) -> None:
         self.machine.abandon(reason)
         for ticket in [*self.blocks, *self.watchers]:
             self._stop_holders(ticket)
-        while self._waits:
-            resolve(self._waits.popitem()[1], None)
+        self._act()
 
     def disown(self, reason: str) -> None:
         """End every hold without a word to the server or the loop, neither of which is ours to use."""
@@ -249,8 +271,22 @@ class Session:
         self.backend.disown()
 
     def disown_if_loop_closed(self) -> bool:
-        """A loop that is closed by hand closes no generators, so the session has not heard."""
-        if (closed := self.loop.is_closed()) and not self.ended:
-            self.disown("its event loop was closed")
-            self._alarm.close()
+        """A loop that is closed by hand, or by `sys.exit` in a task group, closes no generators to tell us."""
+        if closed := self.loop.is_closed():
+            self.end_without_loop()
         return closed
+
+    def end_without_loop(self) -> None:
+        """Withdraw what can be by writing alone: no answer will ever be read."""
+        if not self.ended:
+            self.ended, reason, now = True, "its event loop was closed", clock.now()
+            self.machine.close(reason, now)
+            for ticket in list(self.machine.tickets.values()):
+                self.machine.withdraw(ticket, now)
+            with suppress(RuntimeError):  # a closed loop refuses to dial, or to set a timer
+                for batch in self.machine.batches(now, hurried=True):
+                    self.backend.send(batch)
+            if self.machine.tickets:  # a server that finds the socket closed may drop what it has yet to apply
+                time.sleep(timing.FAREWELL)
+            self.disown(reason)
+            self._alarm.close()

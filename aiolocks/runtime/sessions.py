@@ -1,6 +1,7 @@
 """A client's sessions, one for each event loop of each process, and what ends them."""
 
 import asyncio
+import atexit
 import os
 import secrets
 import socket
@@ -25,6 +26,12 @@ def _after_fork() -> None:
     for session in [session for session in _all if not session.ended]:
         _inherited.append(session)
         session.disown("it belongs to the parent process")
+
+
+@atexit.register
+def _at_exit() -> None:
+    for session in [session for session in _all if not session.loop.is_running()]:
+        session.end_without_loop()
 
 
 if hasattr(os, "register_at_fork"):
@@ -75,7 +82,7 @@ class Sessions:
 
         def done(session: Session) -> bool:
             """Another thread's loop may be stopped or blocked, even by waiting for this call."""
-            silence = clock.now() - max(began + timing.CLOSE_NOTICE, session.heard)
+            silence = session.silence(began + timing.CLOSE_NOTICE)
             elsewhere = session.loop is not get_running_loop()
             stuck = not session.loop.is_running() or silence > timing.CLOSE_SILENCE + 2 * timing.FAREWELL
             return session.ended or (elsewhere and stuck)

@@ -32,6 +32,10 @@ class TaskBlock(Block):
         self.cancels = 0
         self.stale: int | None = None  # the task's count of cancellations when the loss was found
 
+    def enter(self, guard: "Guard", task: Any, session: Session, tickets: tuple[LiveTicket, ...], hold: Any) -> None:
+        self.guard, self.cancelling, guard._blocks[self] = guard, task.cancelling(), None
+        self.open(task, session, tickets, hold)
+
     def title(self) -> str:
         return title(self.owner)
 
@@ -77,12 +81,9 @@ class TaskBlock(Block):
         session, tickets, guard = self.session, self.tickets, self.guard
         assert guard is not None
         self.guard = None
-        if len(siblings := guard._blocks[self.owner]) == 1:
-            del guard._blocks[self.owner]
-        else:
-            siblings.remove(self)
+        del guard._blocks[self]
         if _get_running_loop() is session.loop or session.ended or session.disown_if_loop_closed():
-            self._close(error is not None)
+            (self._close if self.cancels else self.close)(error is not None)
             if error is None and tickets[0].reason is None and not tickets[-1].settled:
                 await session.settle(tickets)
         else:
@@ -127,7 +128,7 @@ class Guard:
 
     __slots__ = ("_blocks", "_exits")
 
-    _blocks: dict[object, list[TaskBlock]]  # those open, by task, innermost last
+    _blocks: dict[TaskBlock, None]  # those open, innermost last
     _exits: int  # by hand, that could not tell which block was theirs
 
     if TYPE_CHECKING:
@@ -144,23 +145,16 @@ class Guard:
         block, _coming.block = _coming.block, None
         return block or TaskBlock(False)
 
-    def _open(self, block: TaskBlock, task: Any, session: Session, tickets: tuple[LiveTicket, ...], hold: Any) -> None:
-        block.guard, block.cancelling = self, task.cancelling()
-        self._blocks.setdefault(task, []).append(block)
-        block.open(task, session, tickets, hold)
-
     async def _end_unpaired(self, error: BaseException | None) -> None:
         """An exit called by hand ends its task's last such block. In a task that has none, it cannot tell
         which is meant, so those blocks all end once there has been an exit for each."""
-        own = [block for block in self._blocks.get(_task(), ()) if not block.paired][-1:]
-        if not own or self._exits:
-            blocks = [block for stack in self._blocks.values() for block in stack]
-            blocks = [block for block in blocks if not block.paired] or blocks
-            if not blocks:
-                raise RuntimeError("__aexit__ was called with no block open")
-            self._exits += not own
-            if self._exits + len(own) >= len(blocks):
-                own, self._exits = blocks, 0
+        task, blocks = _task(), list(self._blocks)
+        if not (blocks := [block for block in blocks if not block.paired] or blocks):
+            raise RuntimeError("__aexit__ was called with no block open")
+        own = [block for block in blocks if block.owner is task][-1:]
+        self._exits += not own
+        if self._exits + len(own) >= len(blocks):
+            own, self._exits = own + [block for block in blocks if block not in own], 0
         for block in own[1:]:
             await block.end(error or GeneratorExit())  # which neither waits nor raises
         for block in own[:1]:

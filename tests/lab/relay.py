@@ -11,7 +11,7 @@ from functools import partial
 from .servers import HOST, free_port
 
 # An address in a URL, or as Redis Cluster and Sentinel announce one.
-_ADDRESS = re.compile(rb"(127\.0\.0\.1(?::|\r\n:|\r\n\$4\r\nport\r\n\$5\r\n))(\d{5})")
+_ADDRESS = re.compile(rb"(127\.0\.0\.1(?::|\r\n:|\r\n\$4\r\nport\r\n\$5\r\n))(\d{2,5})")
 
 
 class Relay:

@@ -181,7 +181,7 @@ class Pipe(Connection):
     def _arrived(self, action, arguments):
         if self.error is None:
             self.watchdog.quiet = 0
-            action(*arguments)
+            self.backend.listener.deliver(lambda news: action(*news), arguments)
 
     def replied(self, reply):
         self.pending.pop(0)(reply)
@@ -239,7 +239,9 @@ class SimBackend(Linked):
         return await self._ask(self.server.entries, name)
 
     async def names(self, prefix):
-        return await self._ask(lambda: [name for name in list(self.server.queues) if self.server.live(name)])
+        return await self._ask(
+            lambda: [name for name in list(self.server.queues) if self.server.live(name) and name.startswith(prefix)]
+        )
 
     async def evict(self, name, entries):
         await self._ask(self.server.evict, name, [entry.key for entry in entries])

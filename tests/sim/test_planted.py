@@ -21,36 +21,81 @@ from .world import Process, Violation
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
 
 SEEDS = 3000
+HEARS, STRANDED = "the holder hears", "nothing is stranded"
 
 # The method, the text of its guard, what takes its place, and the promise or the scenario that then fails.
 BUGS = {
     "holders are never renewed": (Machine.tick, "self.outbox.renew_all()", "pass", "blips are invisible"),
-    "bodies are not interrupted": (TaskBlock._cancel, "self.owner.cancel(LOSS)", "False", "the holder hears"),
-    "a hold has no deadline": (Machine._meet_deadlines, "ticket.valid_until if self.valid(ticket, now) else inf", "inf", "the holder hears"),
-    "a whole lease is trusted": (Machine.answered, "timing.VALID", "1", "the holder hears"),
-    "validity counts from the reply": (Machine.answered, "valid_until = batch.sent +", "valid_until = now +", "the holder hears"),
-    "a late confirmation revives": (Machine.answered, "self.valid(ticket, now)", "True", scenarios.test_a_confirmation_that_is_read_too_late_revives_nothing),
-    "a renewal lifts max_hold": (Machine.answered, "valid_until < ticket.max_hold_at", "True", "the holder hears"),
-    "an exit does not read the clock": (Machine.withdraw, "self.valid(ticket, now)", "ticket.state is HELD", scenarios.test_a_body_that_blocks_its_loop_past_its_time_never_succeeds),
-    "a lost ticket goes at once": (Machine._lose, "each.since = now", "each.since = -inf; self._look(each, now)", "exclusion"),
+    "bodies are not interrupted": (TaskBlock._cancel, "self.owner.cancel(LOSS)", "False", HEARS),
+    "a hold has no deadline": (
+        Machine._meet_deadlines,
+        "ticket.valid_until if self.valid(ticket, now) else inf",
+        "inf",
+        HEARS,
+    ),
+    "a whole lease is trusted": (Machine.answered, "timing.VALID", "1", HEARS),
+    "validity counts from the reply": (Machine.answered, "valid_until = batch.sent +", "valid_until = now +", HEARS),
+    "a late confirmation revives": (
+        Machine.answered,
+        "self.valid(ticket, now)",
+        "True",
+        scenarios.test_a_confirmation_that_is_read_too_late_revives_nothing,
+    ),
+    "a renewal lifts max_hold": (Machine.answered, "valid_until < ticket.max_hold_at", "True", HEARS),
+    "an exit does not read the clock": (
+        Machine.withdraw,
+        "self.valid(ticket, now)",
+        "ticket.state is HELD",
+        scenarios.test_a_body_that_blocks_its_loop_past_its_time_never_succeeds,
+    ),
+    "a lost ticket goes at once": (
+        Machine._lose,
+        "each.since = now",
+        "each.since = -inf; self._look(each, now)",
+        "exclusion",
+    ),
     "an old confirmation admits": (Machine._admit, "timing.FRESH", "inf", "no dead grant"),
     "entry does not read the clock": (Machine.enter, "not self.valid(ticket, now)", "False", "no dead grant"),
     "a hand-over ignores a restart": (Machine._may_hand_over, "self.outbox.unbroken(ticket)", "True", "no dead grant"),
     "a tighter heir is handed the lock": (Machine._must_queue, "ticket.limit >= ahead.limit", "True", "exclusion"),
-    "a waiter hands over": (Machine.withdraw, "if self.valid(ticket, now)", "if self.valid(ticket, now) or ticket.state < HELD", "exclusion"),
-    "a cancelled wait is not withdrawn": (Lock._take, "session.withdraw(tickets, hurried=True)", "pass", "nothing is stranded"),
-    "an unanswered placing is not withdrawn": (Outbox.withdraw, "if not sends:", "if ticket.epoch < 0:", "nothing is stranded"),
-    "a withdrawal is sent only once": (Outbox._reconnect, "ticket.phase == UNWANTED", "False", "nothing is stranded"),
-    "an old connection is not shut out": (Outbox._reconnect, "lane.batches > 0", "False", "nothing is stranded"),
+    "a waiter hands over": (
+        Machine.withdraw,
+        "if self.valid(ticket, now)",
+        "if self.valid(ticket, now) or ticket.state < HELD",
+        "exclusion",
+    ),
+    "a cancelled wait is not withdrawn": (Lock._take, "session.withdraw(tickets, hurried=True)", "pass", STRANDED),
+    "an unanswered placing is not withdrawn": (Outbox.withdraw, "if not sends:", "if ticket.epoch < 0:", STRANDED),
+    "a withdrawal is sent only once": (Outbox._reconnect, "ticket.phase == UNWANTED", "False", STRANDED),
+    "an old connection is not shut out": (Outbox._reconnect, "bool(lane.unanswered)", "False", STRANDED),
     "a repeated withdrawal counts as a loss": (Outbox.answered, "ticket.sends == 1", "True", "blips are invisible"),
     "a push that overtakes is dropped": (Outbox.pushed, "ticket.overtaken = True", "pass", "woken by push"),
     "the dead wait for a renewal": (Machine._must_queue, "now + result.recheck", "inf", "woken by push"),
-    "an evicted predecessor is ignored": (Machine._withdrawn, "each.heir if each.state > LOST else None", "None", scenarios.test_an_heir_is_told_of_an_eviction_that_met_its_predecessor),
-    "a blocked heir hands over": (Machine._may_hand_over, "timing.POSTPONED_TOO_LONG", "inf", scenarios.test_an_heir_is_told_of_an_eviction_that_met_its_predecessor),
-    "renewals wait behind a burst": (Outbox._fill, "burden >= MOST_FOR_PLACING", "False", scenarios.test_more_holds_than_the_server_can_renew_just_wait),
-    "a strained server is given more": (Outbox._fill, "now < lane.strained_until", "False", scenarios.test_more_holds_than_the_server_can_renew_just_wait),
-    "an exception's withdrawal waits": (Session._hurry, "self._flush()", "pass", partial(scenarios.test_a_block_that_raises_keeps_nobody_waiting_though_its_loop_stops, 5)),
-}  # fmt: skip
+    "an evicted predecessor is ignored": (
+        Machine._was_missing,
+        "last.heir is not None",
+        "False",
+        scenarios.test_an_heir_is_told_of_an_eviction_that_met_its_predecessor,
+    ),
+    "a blocked heir hands over": (
+        Machine._may_hand_over,
+        "timing.POSTPONED_TOO_LONG",
+        "inf",
+        scenarios.test_an_heir_is_told_of_an_eviction_that_met_its_predecessor,
+    ),
+    "renewals wait behind a burst": (
+        Outbox._fill,
+        "MOST_FOR_PLACING",
+        "inf",
+        scenarios.test_more_holds_than_the_server_can_renew_just_wait,
+    ),
+    "an exception's withdrawal waits": (
+        Session._hurry,
+        "self._flush()",
+        "pass",
+        partial(scenarios.test_a_block_that_raises_keeps_nobody_waiting_though_its_loop_stops, 5),
+    ),
+}
 
 
 def plant(monkeypatch, method, guard, replacement):
@@ -81,4 +126,4 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
 
 def test_a_clock_that_ignores_a_suspend_is_caught(monkeypatch):
     monkeypatch.setattr(Process, "reading", Process.time)
-    assert "the holder hears" in broken_promises()
+    assert HEARS in broken_promises()

@@ -162,10 +162,11 @@ def test_a_timeout_is_kept_in_an_outage_on_a_lagging_loop(lag, most):
 
 def test_a_loop_blocked_at_first_use_does_not_blame_the_server():
     async def scenario():
-        taking = asyncio.create_task(stage.ours().lock("x").try_acquire())
+        client = stage.ours()
+        taking, asking = asyncio.create_task(client.lock("x").try_acquire()), asyncio.create_task(client.names("y"))
         await asyncio.sleep(0.0001)
         stage.process.stop_for(60)
-        assert await (await taking).release()
+        assert await (await taking).release() and await asking == []
 
     (stage := Stage()).play(scenario)
 
@@ -187,9 +188,9 @@ def test_more_holds_than_the_server_can_renew_just_wait():
 
         client, stage.link.latency = stage.ours(lease=8), 0.005
         async with client.lock("x"):
-            await asyncio.gather(*(take(str(number)) for number in range(6000)))
+            await asyncio.gather(*(take(str(number)) for number in range(9000)))
 
-    (stage := Stage(step_time=0.002)).play(scenario)
+    (stage := Stage(step_time=0.001)).play(scenario)
 
 
 def test_a_timeout_behind_a_backlog_does_not_blame_the_server():

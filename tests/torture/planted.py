@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from aiolocks import claim, hold
+from aiolocks import timing
 from aiolocks.backends.sql.database import SQL
+from aiolocks.core.outbox import Outbox
+from aiolocks.runtime.tasks import TaskBlock
 
 from . import faults
 
@@ -15,19 +17,14 @@ def release_ignores_its_owner():
 
 
 def validity_is_not_checked():
-    claim.VALID = 1e6
-    claim.FRESH = math.inf
+    timing.VALID = 1e6
+    timing.FRESH = math.inf
 
 
 def retry_places_a_second_ticket():
     from aiolocks.backends.zookeeper.queue import Queue
 
-    def resume(queue, channel, nodes, original=Queue.resume):
-        for node in nodes:
-            node.in_doubt = False
-        original(queue, channel, nodes)
-
-    Queue.resume = resume
+    Queue.find = Queue.create
 
 
 def fence_restarts():
@@ -36,14 +33,11 @@ def fence_restarts():
 
 
 def interruption_is_disabled():
-    hold.Block.interrupt = lambda block: None
+    TaskBlock.interrupt = lambda block: None
 
 
 def holders_are_never_renewed():
-    def renew(ticket, original=claim.Claim.renew):
-        ticket._watch() if ticket.state == claim.HELD else original(ticket)
-
-    claim.Claim.renew = renew
+    Outbox.renew_all = lambda outbox: None
 
 
 class Bug(NamedTuple):

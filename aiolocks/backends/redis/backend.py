@@ -2,8 +2,10 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 from urllib.parse import quote
 
@@ -33,11 +35,13 @@ from .connection import STEPS, Resp, ignore, pack, refusal
 from .node import Needs, Node
 
 FOREIGN = "(another library)"
+ALONE = " alone"
+_NAME, _WITHDRAWAL = attrgetter("name"), {"withdraw"}
 WORDS = {0: GONE, -1: BUSY, -2: DEFERRED}  # as in batch.lua
 
 MakeNode = Callable[[Needs], Node]
-Hint = Callable[[Ticket, Verb], object]
-Done = Callable[[list[Result] | BackendError], None]
+Hint = Callable[[Ticket, Verb], str]
+Done = Callable[[Batch, list[Result] | BackendError], None]
 
 
 class Slot:
@@ -45,8 +49,21 @@ class Slot:
 
     def __init__(self, home: str, node: Node | None) -> None:
         self.home = home  # the key of its state
+        self.key_of = f"{home}:".__add__
         self.node = node
         self.subscribed: Resp | None = None
+
+
+@dataclass(slots=True)
+class Call:
+    """A batch, or while its slot moves, one step of it."""
+
+    node: Node
+    wire: Resp
+    batch: Batch
+    steps: dict[Ticket, Verb]
+    options: str
+    done: Done
 
 
 class RedisBackend(Backend):
@@ -62,7 +79,7 @@ class RedisBackend(Backend):
         self.prefix = f"{quote(settings.namespace, safe=':/@') or 'aiolocks:+'}:"
         self.slots: dict[str, Slot] = {}  # by their homes
         self.nodes: dict[object, Node] = {}
-        self._lease_ms = round(self.lease * 1000)
+        self._lease_ms = str(round(self.lease * 1000))
         self._owner = f"{settings.owner}-{self._lease_ms}"  # guards.lua reads every client's lease off its channel
         self._signature = f":{self._owner}:{settings.label}"
         self._hint = hint
@@ -89,7 +106,7 @@ class RedisBackend(Backend):
         return [slot for slot in self.slots.values() if slot.node is node]
 
     def connection(self, lane: Slot) -> Resp | None:
-        return lane.node.link.get() if lane.node else None
+        return (lane.node.link.connection or lane.node.link.get()) if lane.node else None
 
     async def primaries(self) -> list[Node]:
         return list(self.nodes.values())
@@ -111,66 +128,56 @@ class RedisBackend(Backend):
         if slot.subscribed is not wire:
             slot.subscribed = wire
             wire.send(pack(("SSUBSCRIBE", f"{slot.home}:{self._owner}")), partial(_subscribed, slot))
-        options = " in_doubt" * batch.in_doubt
-        if any(verb != "withdraw" for verb in batch.steps.values()) and (guards := slot.node.guards(wire, batch.sent)):
+        options = " in_doubt" if batch.in_doubt else ""
+        if not _WITHDRAWAL.issuperset(batch.steps.values()) and (guards := slot.node.guards(wire, batch.sent)):
             options += guards + " has_held" * self._has_held
-        self._call(slot.node, wire, batch, batch.steps, options, partial(self.listener.answered, batch))
+        self._call(Call(slot.node, wire, batch, batch.steps, options, self.listener.answered))
 
-    def _call(self, node: Node, wire: Resp, batch: Batch, steps: dict[Ticket, Verb], options: str, done: Done) -> None:
-        names, words = [], list[str]()
-        for ticket, verb in steps.items():
-            names.append(ticket.name)
-            words += verb, f"{ticket.number}:{ticket.limit}"
-            if self._hint is not None:
-                words.append(str(self._hint(ticket, verb)))
-        command = self._command(batch.lane, names, words, options, self._owner, batch.epoch)
-        now = batch.hurried or not wire.pending or len(self.slots) == 1  # the calls of many slots share a write
-        wire.send(command, partial(self._replied, node, wire, batch, steps, options, done, self._serial), now)
+    def _call(self, call: Call) -> None:
+        batch, wire, steps = call.batch, call.wire, call.steps
+        words = [*steps.values(), *[f"{ticket.number}:{ticket.limit}" for ticket in steps]]
+        if self._hint is not None:
+            words += map(self._hint, steps, steps.values())
+        command = self._command(batch.lane, [*map(_NAME, steps)], words, call.options, self._owner, batch.epoch)
+        now = not wire.pending or batch.hurried or len(self.slots) == 1  # the calls of many slots share a write
+        wire.send(command, partial(self._replied, call, self._serial), now)
 
-    def _command(self, slot: Slot, names: list[str], steps: list[str], options: str, owner: str, epoch: int) -> bytes:
-        home = slot.home
-        keys = [f"{home}:{name}" for name in names]
-        if self.shared:
-            keys += names
-        if options != " alone":
-            keys.append(home)
+    def _command(self, slot: Slot, names: list[str], words: list[str], options: str, owner: str, epoch: int) -> bytes:
+        """batch.lua names the arguments."""
+        keys = [*map(slot.key_of, names), *names] if self.shared else [*map(slot.key_of, names)]
+        if options != ALONE:
+            keys.append(slot.home)
         self._serial += 1
         return pack((
             "EVALSHA", STEPS.sha, len(keys), *keys,
-            self._serial, home, self._signature, owner, self._lease_ms, epoch, self._options + options, len(names),
-            *steps,
+            self._serial, slot.home, self._signature, owner, self._lease_ms, epoch, self._options + options, len(names),
+            *words,
         ))  # fmt: skip
 
-    def _replied(
-        self, node: Node, wire: Resp, batch: Batch, steps: dict[Ticket, Verb], options: str, done: Done, serial: int,
-        reply: Any,
-    ) -> None:  # fmt: skip
-        if isinstance(reply, ReplyError):
-            return self._failed(node, wire, batch, steps, options, done, reply)
-        if type(reply) is not list or reply[:1] != [serial]:
-            raise Nonsense
-        if len(reply) == 3 and not wire.facts.replicas and not wire.facts.blind:
-            self._report(wire, steps.values(), options, done, reply)
+    def _replied(self, call: Call, serial: int, reply: Any) -> None:
+        if type(reply) is not list or len(reply) < 3 or reply[0] != serial:
+            self._failed(call, reply)
+        elif len(reply) == 3 and not call.wire.facts.replicas and not call.wire.facts.blind:
+            self._report(call, reply)
         else:
-            report = partial(self._report, wire, steps.values(), options, done, reply)
-            node.confirm(wire, reply[3] if len(reply) > 3 else b"", report)
+            call.node.confirm(call.wire, reply[3] if len(reply) > 3 else b"", partial(self._report, call, reply))
 
-    def _report(self, wire: Resp, verbs: Iterable[Verb], options: str, done: Done, reply: Any) -> None:
+    def _report(self, call: Call, reply: Any) -> None:
         results: list[Result] = []
-        for verb, result in zip(verbs, reply[1], strict=True):
+        for verb, result in zip(call.steps.values(), reply[1], strict=True):
             if verb == "withdraw":
                 results.append(WITHDRAWN if result else GONE)
             elif type(result) is list:
                 # While a slot moves, pushes may go to the node that we do not listen on.
-                recheck = timing.RETRY if options == " alone" else result[1] / 1000
+                recheck = timing.RETRY if call.options == ALONE else result[1] / 1000
                 # If another library has taken the gate, our own release admits nobody.
                 results.append(Queued(result[0], recheck, result[2] if len(result) == 3 and not self.shared else None))
             elif result > 0:
                 self._has_held = True
                 results.append(Granted(result))
             else:
-                results.append(WORDS.get(result) or _evicting(wire))
-        done(results)
+                results.append(WORDS.get(result) or _evicting(call.wire))
+        call.done(call.batch, results)
         if admitted := reply[2]:
             for number, fence in zip(admitted[::2], admitted[1::2], strict=True):
                 self.listener.pushed(number, Granted(fence) if fence else AGAIN)
@@ -186,45 +193,43 @@ class RedisBackend(Backend):
         certain = fence and slot.subscribed is not None and not slot.subscribed.facts.replicas
         self.listener.pushed(number, Granted(fence) if certain else AGAIN)
 
-    def _failed(
-        self, node: Node, wire: Resp, batch: Batch, steps: dict[Ticket, Verb], options: str, done: Done,
-        reply: ReplyError,
-    ) -> None:  # fmt: skip
-        code, error = str(reply).partition(" ")[0], refusal(wire.where, reply)
+    def _failed(self, call: Call, reply: object) -> None:
+        if not isinstance(reply, ReplyError):
+            raise Nonsense
+        code, error, slot = str(reply).partition(" ")[0], refusal(call.wire.where, reply), call.batch.lane
         if code == "NOSCRIPT":
-            wire.send(STEPS.load, ignore)
-            return done([AGAIN] * len(steps))
-        if code in ("ASK", "TRYAGAIN") and options != " alone":
-            return self._one_by_one(node, wire, batch, done)
-        if code == "ASK" and (other := (target := self.redirect(node, str(reply))).link.get()) is not None:
-            other.send(pack(("ASKING",)), ignore)
-            return self._call(target, other, batch, steps, options, done)
-        done(error)
+            call.wire.send(STEPS.load, ignore)
+            return call.done(call.batch, [AGAIN] * len(call.steps))
+        if code in ("ASK", "TRYAGAIN") and call.options != ALONE:
+            return self._one_by_one(call)
+        if code == "ASK" and (wire := (node := self.redirect(call.node, str(reply))).link.get()) is not None:
+            wire.send(pack(("ASKING",)), ignore)
+            return self._call(replace(call, node=node, wire=wire))
+        call.done(call.batch, error)
         if code == "READONLY":
-            wire.abort(error)
+            call.wire.abort(error)
         elif code == "MOVED":
-            batch.lane.node = self.redirect(node, str(reply))
+            slot.node = self.redirect(call.node, str(reply))
         elif "non local key" in str(reply):  # it failed half way, perhaps after admitting one of ours
-            self.listener.changed([batch.lane])
+            self.listener.changed([slot])
         self.reroute()
 
-    def _one_by_one(self, node: Node, wire: Resp, batch: Batch, done: Done) -> None:
+    def _one_by_one(self, call: Call) -> None:
         """The slot is moving, and its keys may be on either node. Renewals and withdrawals need only
         their own key, and follow it. Placing needs the last fence too, and waits for the move to end."""
-        results: dict[Ticket, Result] = {
-            each: DEFERRED for each, verb in batch.steps.items() if verb in ("place", "try")
-        }
+        placings = [ticket for ticket, verb in call.steps.items() if verb in ("place", "try")]
+        results: dict[Ticket, Result] = dict.fromkeys(placings, DEFERRED)
 
-        def collect(ticket: Ticket | None, result: list[Result] | BackendError) -> None:
+        def collect(ticket: Ticket | None, batch: Batch, result: list[Result] | BackendError) -> None:
             if ticket is not None:
                 results[ticket] = result if isinstance(result, BackendError) else result[0]
-            if len(results) == len(batch.steps):
-                done([results[each] for each in batch.steps])
+            if len(results) == len(call.steps):
+                call.done(batch, [results[each] for each in call.steps])
 
-        for ticket, verb in batch.steps.items():
+        for ticket, verb in call.steps.items():
             if ticket not in results:
-                self._call(node, wire, batch, {ticket: verb}, " alone", partial(collect, ticket))
-        collect(None, [])
+                self._call(replace(call, steps={ticket: verb}, options=ALONE, done=partial(collect, ticket)))
+        collect(None, call.batch, [])
 
     # Questions
 
@@ -252,12 +257,12 @@ class RedisBackend(Backend):
     async def _run(self, name: str, verb: str, arguments: list[str]) -> Any:
         """Run steps that concern no ticket of ours, following redirections for up to a lease."""
         slot, deadline = self.lane(name), clock.now() + self.lease
-        words = [word for each in arguments for word in (verb, each, "")[: 3 if self._hint else 2]]
+        words = [verb] * len(arguments) + arguments
 
         async def run(wire: Resp) -> Any:
             if asking:
                 wire.send(pack(("ASKING",)), ignore)
-            options = "" if self._hint else " alone"  # in a quorum, whom it admits needs a fence
+            options = "" if self._hint else ALONE  # in a quorum, whom it admits needs a fence
             reply = await wire.exchange(self._command(slot, [name] * len(arguments), words, options, "", 0))
             if isinstance(reply, ReplyError) and str(reply).startswith("NOSCRIPT"):
                 await wire.command("SCRIPT", "LOAD", STEPS.source)

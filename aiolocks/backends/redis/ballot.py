@@ -3,34 +3,100 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from math import inf
+from typing import Any, cast
 
 from ... import clock, timing
-from ...core.outbox import Outbox, Parcel
-from ...core.protocol import AGAIN, DEFERRED, GONE, WITHDRAWN, Batch, Granted, Listener, Queued, Result, Ticket
+from ...core.outbox import UNWANTED, Lane, Outbox, Parcel
+from ...core.protocol import (
+    AGAIN,
+    BUSY,
+    DEFERRED,
+    GONE,
+    WITHDRAWN,
+    Batch,
+    Granted,
+    Listener,
+    Queued,
+    Result,
+    Settings,
+    Ticket,
+    Verb,
+)  # fmt: skip
 from ...errors import BackendError, BackendUnavailable
+from .backend import MakeNode, RedisBackend
 
 VOTES = 1024  # a vote's number is its ticket's times this, plus a count of its replacements
 UNDECIDED = BackendUnavailable("no majority of the servers has answered")
 
 
 class Electorate:
-    """What all of a client's ballots share."""
+    """The servers, each a plain Redis back end and a lane of one outbox. It passes what they say to the ballots."""
 
-    def __init__(self, size: int, lease: float, listener: Listener, send_soon: Callable[[], None]) -> None:
-        self.lease, self.listener, self.send_soon = lease, listener, send_soon
-        self.majority = size // 2 + 1
-        self.spare = size - self.majority
-        self.outboxes: list[Outbox[Vote]] = []
-        self.failing: set[object] = set()  # the servers that refuse, or have never been reached
+    def __init__(self, nodes: list[MakeNode], settings: Settings, listener: Listener) -> None:
+        servers = [RedisBackend(make_node, settings, self, _hint) for make_node in nodes]
+        self.servers = {server.lane(""): server for server in servers}
+        self.outbox: Outbox[Vote] = Outbox(servers[0])  # which finds any server's connection from its lane
+        self.lanes = [self.outbox.lane(key) for key in self.servers]
+        self.lease, self.listener = settings.lease, listener
+        self.majority = len(nodes) // 2 + 1
+        self.spare = len(nodes) - self.majority
         self.votes: dict[int, Vote] = {}  # those that have not been withdrawn, by number
+        self.loop = asyncio.get_running_loop()
+        self._sending: asyncio.Handle | None = None
+        self._resuming: asyncio.TimerHandle | None = None
+        self._failing: set[Hashable] = set()  # the lanes whose servers refuse, or have never been reached
         self._offset = max(time.time_ns() // 1000, 10**15) - int(clock.now() * 1e6)  # until a server has told the time
 
-    def moment(self) -> int:
+    def send_soon(self) -> None:
+        if self.outbox.pending and self._sending is None:
+            self._sending = self.loop.call_soon(self._send_scheduled)
+
+    def _send_scheduled(self) -> None:
+        self._sending = None
+        self.send()
+
+    def send(self, hurried: bool = False) -> None:
+        for batch in self.outbox.take(now := clock.now(), hurried):
+            self.servers[batch.lane].send(batch)
+        if self.outbox.resume_at < inf:
+            if self._resuming is not None:
+                self._resuming.cancel()
+            self._resuming = self.loop.call_later(self.outbox.resume_at - now, self.send)
+
+    def deliver(self, reports: Callable[[Any], None], news: object) -> None:
+        self.listener.deliver(reports, news)
+
+    def answered(self, batch: Batch, results: Sequence[Result] | BackendError) -> None:
+        for vote, result in self.outbox.answered(batch, results, clock.now()):
+            vote.ballot.hear(vote, result, batch.sent)
+        if self.outbox.lanes[batch.lane].deferred >= batch.sent:
+            for each in batch.steps:
+                cast(Vote, each).ballot.deferred()
+        self.send_soon()
+
+    def pushed(self, number: int, result: Result) -> None:
+        if (vote := self.votes.get(number)) is not None and self.outbox.pushed(vote, result):
+            vote.ballot.hear(vote, result)
+        self.send_soon()
+
+    def changed(self, unsure: Iterable[Hashable] = ()) -> None:
+        self._failing -= {key for key, server in self.servers.items() if server.trouble(key) is None}
+        self.outbox.changed(unsure)
+        self.send_soon()
+
+    def failed(self, error: BackendError, lanes: Iterable[Hashable] = ()) -> None:
+        self._failing.update(lanes)
+        if len(self._failing) > self.spare:
+            self.listener.failed(error)
+
+    def crashed(self, bug: Exception) -> None:
+        self.listener.crashed(bug)
+
+    def moment(self) -> str:
         """Roughly the servers' time. It orders waiters and proposes fences, and no promise rests on it."""
-        return self._offset + int(clock.now() * 1e6)
+        return str(self._offset + int(clock.now() * 1e6))
 
     def saw(self, fence: int, exact: bool) -> None:
         """A fence was given just now: by a server's clock if `exact`, else perhaps a little behind it."""
@@ -41,27 +107,29 @@ class Electorate:
 class Vote(Parcel):
     """A ticket's place on one server."""
 
-    __slots__ = ("ballot", "confirmed", "error", "fence", "left", "outbox", "recheck_at", "won")
+    __slots__ = ("ballot", "confirmed", "error", "fence", "recheck_at", "won")
 
-    def __init__(self, ballot: "Ballot", outbox: "Outbox[Vote]") -> None:
-        ticket, name = ballot.ticket, ballot.ticket.name
-        number = ticket.number * VOTES + next(ballot.cast) % VOTES
-        Parcel.__init__(self, name, number, ticket.kind, 1, ballot.patient, outbox.lane(name))
-        self.ballot, self.outbox = ballot, outbox
-        self.fence = 0
-        self.left = self.won = False
+    def __init__(self, ballot: "Ballot", lane: Lane) -> None:
+        ticket, ballot.cast = ballot.ticket, ballot.cast + 1
+        Parcel.__init__(
+            self, ticket.name, ticket.number * VOTES + ballot.cast % VOTES, "mutex", 1, ballot.patient, lane
+        )
+        self.ballot, self.fence, self.won = ballot, 0, False
         self.confirmed, self.recheck_at = -inf, inf
         self.error: BackendError | None = None
-        ballot.all.votes[number] = self
-        outbox.place(self)
+        ballot.all.votes[self.number] = self
+        ballot.all.outbox.place(self)
 
     def leave(self) -> bool:
         """Returns whether its server will answer that."""
-        if self.left:
-            return False
-        self.left, self.won = True, False
-        del self.ballot.all.votes[self.number]
-        return self.outbox.withdraw(self)
+        self.won, electorate = False, self.ballot.all
+        return electorate.votes.pop(self.number, None) is not None and electorate.outbox.withdraw(self)
+
+
+def _hint(vote: Any, verb: Verb) -> str:
+    """The fence that a placed vote must record; else a moment, to queue by and to propose as the next fence."""
+    ballot: Ballot = vote.ballot
+    return str(ballot.fence or "") if verb == "renew" else ballot.moment
 
 
 class Ballot:
@@ -72,25 +140,24 @@ class Ballot:
     everywhere, so a vote splits only in a race; then each side yields, and the first in order wins.
     """
 
-    def __init__(self, electorate: Electorate, ticket: Ticket, patient: bool, moment: int) -> None:
+    def __init__(self, electorate: Electorate, ticket: Ticket, patient: bool, moment: str) -> None:
         self.all, self.ticket, self.patient, self.moment = electorate, ticket, patient, moment
         self.asked: list[Batch] = []  # its steps that have yet to be answered
         self.votes: list[Vote] = []
-        self.cast = count(1)
-        self.fence = self.stalls = 0
+        self.fence = self.stalls = self.cast = 0
         self.told = -inf  # when the last step that has been answered was sent
-        self.held = self.leaving = False
+        self.held = self.leaving = self.opposed = False
         self.timer: asyncio.TimerHandle | None = None
         self.owed: set[Vote] = set()
-        self.missing: list[bool] = []
+        self.missing = self.removed = 0
 
     def ask(self, batch: Batch) -> None:
         """Place it, or renew it and try again for the votes that it lacks."""
         self.asked.append(batch)
-        self._replace(lambda vote: vote.left or (not vote.fence and vote.confirmed > -inf))
+        self._replace(lambda vote: vote.phase == UNWANTED or (not vote.fence and vote.confirmed > -inf))
         for vote in self.votes:
-            vote.outbox.renew(vote)
-        self.votes = self.votes or [Vote(self, outbox) for outbox in self.all.outboxes]
+            self.all.outbox.renew(vote)
+        self.votes = self.votes or [Vote(self, lane) for lane in self.all.lanes]
 
     def withdraw(self, batch: Batch) -> None:
         for earlier in self.asked:
@@ -112,19 +179,25 @@ class Ballot:
 
     def hear(self, vote: Vote, result: Result, sent: float = -inf) -> None:
         """One server's answer to a step that was `sent` then, or its push."""
-        if isinstance(result, BackendError):
+        if type(result) is Granted or type(result) is Queued or result is BUSY:
+            if sent > vote.confirmed:
+                vote.confirmed = sent
+            if type(result) is Granted:
+                vote.won, vote.error, vote.fence, vote.recheck_at = True, None, result.fence, inf
+            else:
+                fence, recheck = (result.fence, result.recheck) if type(result) is Queued else (0, inf)
+                vote.won, vote.error, vote.fence, vote.recheck_at = False, None, fence, clock.now() + recheck
+                self.opposed = True
+            if self.asked or not self.held:
+                self._tally()
+        elif isinstance(result, BackendError):
             vote.error = result
             if not self.leaving and sum(each.error is not None for each in self.votes) > self.all.spare:
                 self._answer(result)
-        elif vote.left:
-            self._withdrawn(vote, result is GONE)
-        elif result is GONE:
+        elif vote.phase != UNWANTED:
             self._lost(vote)
-        else:
-            vote.confirmed, vote.won, vote.error = max(sent, vote.confirmed), type(result) is Granted, None
-            vote.fence = result.fence if isinstance(result, Granted | Queued) else 0
-            vote.recheck_at = clock.now() + result.recheck if isinstance(result, Queued) else inf
-            self._tally()
+        elif vote in self.owed:
+            self._withdrawn(vote, result is GONE)
 
     def deferred(self) -> None:
         """Some server will place nothing yet. That is an answer, if a majority has given one."""
@@ -137,13 +210,15 @@ class Ballot:
     def _tally(self) -> None:
         won, majority = [vote for vote in self.votes if vote.won], self.all.majority
         if not self.held:
-            if won and self.timer is None:
-                pause = min(timing.STRAGGLE * 2 ** min(self.stalls, 5), timing.LONGEST_STRAGGLE)
-                self.timer = asyncio.get_running_loop().call_later(pause * random.uniform(0.75, 1.25), self._stalled)
+            if len(won) < majority and not self.opposed:
+                return  # the rest have yet to answer
+            if won and (len(won) < majority or self.fence):
+                self._expect_stall()
             # An old grant may have lapsed, and another holder come and gone, with a higher fence.
             for vote in [vote for vote in won if clock.now() - vote.confirmed > self.all.lease / 2]:
                 won.remove(vote)
-                vote.outbox.renew(vote)
+                self._expect_stall()
+                self.all.outbox.renew(vote)
             if len(won) < majority:
                 return self._report_queued(len(won))
             if not self.fence:
@@ -151,9 +226,10 @@ class Ballot:
                 behind = [vote for vote in won if vote.fence != self.fence]
                 self.all.saw(self.fence, exact=bool(behind))
                 for vote in behind:
-                    vote.outbox.renew(vote)
+                    self._expect_stall()
+                    self.all.outbox.renew(vote)
             won = [vote for vote in won if vote.fence == self.fence]  # it gave this fence, or recorded it
-        if len(won) >= majority and (self.asked or not self.held):
+        if len(won) >= majority:
             news, self.held = not self.held, True
             self._stop_timer()
             vouched = sorted(vote.confirmed for vote in won)[-majority]
@@ -169,6 +245,11 @@ class Ballot:
                 self._answer(Queued(0, recheck), sorted(vote.confirmed for vote in heard)[-self.all.majority])
         elif (soonest := min(vote.recheck_at if vote.confirmed >= self.told else inf for vote in self.votes)) < inf:
             self.all.listener.pushed(self.ticket.number, Queued(0, soonest - clock.now()))
+
+    def _expect_stall(self) -> None:
+        if self.timer is None:
+            pause = min(timing.STRAGGLE * 2 ** min(self.stalls, 5), timing.LONGEST_STRAGGLE)
+            self.timer = self.all.loop.call_later(pause * random.uniform(0.75, 1.25), self._stalled)
 
     def _stalled(self) -> None:
         self.timer, self.fence = None, 0
@@ -190,19 +271,18 @@ class Ballot:
             self.all.listener.pushed(self.ticket.number, GONE)
 
     def _withdrawn(self, vote: Vote, missing: bool) -> None:
-        if vote in self.owed:
-            self.owed.remove(vote)
-            self.missing.append(missing)
-            gone = sum(self.missing) > self.all.spare
-            if gone or not self.owed or self.missing.count(False) >= self.all.majority:
-                self.owed.clear()  # the slower servers are still asked, but not waited for
-                self._answer(GONE if gone else WITHDRAWN)
+        self.owed.remove(vote)
+        self.missing += missing
+        self.removed += not missing
+        if (gone := self.missing > self.all.spare) or self.removed >= self.all.majority or not self.owed:
+            self.owed.clear()  # the slower servers are still asked, but not waited for
+            self._answer(GONE if gone else WITHDRAWN)
 
     def _replace(self, which: Callable[[Vote], bool]) -> None:
         for index, vote in enumerate(self.votes):
             if which(vote):
                 vote.leave()
-                self.votes[index] = Vote(self, vote.outbox)
+                self.votes[index] = Vote(self, vote.lane)
 
     def _stop_timer(self) -> None:
         if self.timer is not None:

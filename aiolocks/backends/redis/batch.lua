@@ -10,8 +10,8 @@ local owner = ARGV[4] -- ends in "-<lease in ms>"; empty if the steps concern no
 local lease = ARGV[5] -- ms
 local epoch = ARGV[6] -- of the caller's connection
 local options = ARGV[7] -- words, which `has` finds
-local count = tonumber(ARGV[8]) -- of steps. Each is a verb, an argument, and in a quorum a hint
-local FIRST_STEP = 9
+local count = tonumber(ARGV[8]) -- of steps
+local VERBS = 8 -- after this come a verb for each step, then an argument for each, then in a quorum a hint for each
 
 local function has(option) return options:find(option, 1, true) end
 local shared = options ~= '' and has('shared') -- with other libraries, through a gate under the plain name

@@ -68,20 +68,21 @@ class Resp(Wire):
         self._reader = hiredis.Reader()
 
     def receive(self, data: bytes) -> None:
-        self._reader.feed(data)
-        while self.error is None:
+        reader = self._reader
+        reader.feed(data)
+        while reader.has_data() and self.error is None:
             try:
-                reply = self._reader.gets()
+                reply = reader.gets()
             except (hiredis.ProtocolError, MemoryError, TypeError) as cause:  # the last two, of absurd arrays and maps
                 raise Nonsense from cause
             if reply is False:
-                break
+                if reader.len() > MAX_UNPARSED:
+                    raise Nonsense
+                return
             if type(reply) is PushNotification and reply[:1] != [b"ssubscribe"]:
                 self.on_push(reply)
             else:
                 self.answer(reply)
-        if self._reader.len() > MAX_UNPARSED:
-            raise Nonsense
 
     async def command(self, *parts: object) -> Any:
         reply = await self.exchange(pack(parts))

@@ -2,66 +2,20 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
-from math import inf
 from statistics import mode
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from ... import clock, timing
 from ...background import spawn
-from ...core.outbox import Outbox
-from ...core.protocol import WITHDRAWN, Backend, Batch, Listener, Result, Settings, Ticket, Verb
+from ...core.protocol import WITHDRAWN, Backend, Batch, Listener, Settings, Ticket
 from ...errors import BackendError, BackendUnavailable
 from ...tickets import Entry
 from .backend import MakeNode, RedisBackend
-from .ballot import UNDECIDED, VOTES, Ballot, Electorate, Vote
+from .ballot import UNDECIDED, VOTES, Ballot, Electorate
 
 T = TypeVar("T")
-
-
-def _hint(vote: Ticket, verb: Verb) -> object:
-    """The fence that a placed vote must record; else a moment, to queue by and to propose as the next fence."""
-    ballot = cast(Vote, vote).ballot
-    return (ballot.fence or "") if verb == "renew" else ballot.moment
-
-
-class Voter:
-    """One server: a plain Redis back end, with an outbox of votes. It passes what it hears to their ballots."""
-
-    def __init__(self, make_node: MakeNode, settings: Settings, electorate: Electorate) -> None:
-        self.server = RedisBackend(make_node, settings, self, _hint)
-        self.outbox: Outbox[Vote] = Outbox(self.server)
-        self.lane = self.outbox.lane("")
-        self._all = electorate
-        electorate.outboxes.append(self.outbox)
-
-    def answered(self, batch: Batch, results: Sequence[Result] | BackendError) -> None:
-        for vote, result in self.outbox.answered(batch, results, clock.now()):
-            vote.ballot.hear(vote, result, batch.sent)
-        if self.lane.deferred >= batch.sent:
-            for each in batch.steps:
-                cast(Vote, each).ballot.deferred()
-        self._all.send_soon()
-
-    def pushed(self, number: int, result: Result) -> None:
-        if (vote := self._all.votes.get(number)) is not None and self.outbox.pushed(vote, result):
-            vote.ballot.hear(vote, result)
-        self._all.send_soon()
-
-    def changed(self, unsure: Iterable[Hashable] = ()) -> None:
-        if self.lane.key.node.link.connection is not None:
-            self._all.failing.discard(self)
-        self.outbox.changed(unsure)
-        self._all.send_soon()
-
-    def failed(self, error: BackendError, lanes: Iterable[Hashable] = ()) -> None:
-        self._all.failing.add(self)
-        if len(self._all.failing) > self._all.spare:
-            self._all.listener.failed(error)
-
-    def crashed(self, bug: Exception) -> None:
-        self._all.listener.crashed(bug)
 
 
 class RedlockBackend(Backend):
@@ -69,17 +23,13 @@ class RedlockBackend(Backend):
 
     def __init__(self, nodes: list[MakeNode], settings: Settings, listener: Listener) -> None:
         super().__init__(settings, listener)
-        self._all = Electorate(len(nodes), self.lease, listener, self._send_soon)
-        self._voters = [Voter(make_node, settings, self._all) for make_node in nodes]
+        self._all = Electorate(nodes, settings, listener)
         self._ballots: dict[Ticket, Ballot] = {}
         self._tickets: Counter[str] = Counter()  # by name
         self._held_back: dict[Ballot, Batch] = {}
-        self._loop = asyncio.get_running_loop()
-        self._sending: asyncio.Handle | None = None
-        self._resuming: asyncio.TimerHandle | None = None
 
     def connection(self, lane: None) -> object:
-        return self  # each voter minds its own
+        return self  # each server minds its own
 
     def send(self, batch: Batch) -> None:
         [(ticket, verb)] = batch.steps.items()
@@ -94,11 +44,12 @@ class RedlockBackend(Backend):
                 ballot.ask(batch)
             else:  # it cannot enter before the ticket of ours ahead has gone
                 if not self._held_back:
-                    self._loop.call_later(timing.HOLD_BACK, self._place_held_back)
+                    self._all.loop.call_later(timing.HOLD_BACK, self._place_held_back)
                 self._held_back[ballot] = batch
-        if batch.hurried or len(self._ballots) == (verb != "withdraw") or self._voters[0].outbox.fresh >= self.early:
-            self._send(batch.hurried)
-        self._send_soon()
+        alone = len(self._ballots) == (verb != "withdraw")
+        if batch.hurried or alone or self._all.outbox.fresh >= self.early * len(self._all.lanes):
+            self._all.send(batch.hurried)
+        self._all.send_soon()
 
     def _withdraw(self, ticket: Ticket, batch: Batch) -> None:
         if (ballot := self._ballots.pop(ticket, None)) is None:
@@ -115,22 +66,7 @@ class RedlockBackend(Backend):
         held_back, self._held_back = self._held_back, {}
         for ballot, batch in held_back.items():
             ballot.ask(batch)
-        self._send_soon()
-
-    def _send_soon(self) -> None:
-        if self._sending is None and any(voter.outbox.pending for voter in self._voters):
-            self._sending = self._loop.call_soon(self._send)
-
-    def _send(self, hurried: bool = False) -> None:
-        for each in self._sending, self._resuming:
-            if each is not None:
-                each.cancel()
-        self._sending, now = None, clock.now()
-        for voter in self._voters:
-            for batch in voter.outbox.take(now, hurried):
-                voter.server.send(batch)
-        if (resume_at := min(voter.outbox.resume_at for voter in self._voters)) < inf:
-            self._resuming = self._loop.call_later(resume_at - now, self._send)
+        self._all.send_soon()
 
     async def _poll(self, question: Callable[[RedisBackend], Coroutine[Any, Any, T]]) -> dict[RedisBackend, T]:
         """The answers of a majority, and of those that follow it closely."""
@@ -143,7 +79,7 @@ class RedlockBackend(Backend):
             except BackendError as error:
                 errors.append(error)
 
-        pending = {spawn(ask(voter.server), "question") for voter in self._voters}
+        pending = {spawn(ask(server), "question") for server in self._all.servers.values()}
         try:
             while pending and len(answers) < self._all.majority and len(errors) <= self._all.spare:
                 done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
@@ -159,7 +95,7 @@ class RedlockBackend(Backend):
                 task.cancel()
 
     def _no_majority(self, errors: list[BackendError]) -> BackendUnavailable:
-        return BackendUnavailable(f"no majority of {len(self._voters)} servers: {'; '.join(map(str, errors))}")
+        return BackendUnavailable(f"no majority of {len(self._all.lanes)} servers: {'; '.join(map(str, errors))}")
 
     async def connect(self) -> None:
         await self._poll(lambda server: server.connect())
@@ -188,17 +124,17 @@ class RedlockBackend(Backend):
         )
 
     def trouble(self, lane: None) -> BackendError | None:
-        errors = [error for each in self._voters if (error := each.server.trouble(each.lane.key) or each.lane.error)]
-        return self._no_majority(errors) if errors else None
+        errors = [self._all.servers[each.key].trouble(each.key) or each.error for each in self._all.lanes]
+        return self._no_majority(list(filter(None, errors))) if any(errors) else None
 
     async def close(self) -> None:
         # Withdrawals that a majority has answered may still be on their way to the rest.
         began = clock.now()
-        for lane in [voter.lane for voter in self._voters if not self._ballots]:
+        for lane in () if self._ballots else self._all.lanes:
             while lane.tickets and lane.connection and clock.now() < max(began, lane.heard) + timing.FAREWELL:
                 await asyncio.sleep(timing.GLANCE)
-        await asyncio.gather(*(voter.server.close() for voter in self._voters))
+        await asyncio.gather(*(server.close() for server in self._all.servers.values()))
 
     def disown(self) -> None:
-        for voter in self._voters:
-            voter.server.disown()
+        for server in self._all.servers.values():
+            server.disown()

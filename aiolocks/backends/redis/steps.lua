@@ -7,15 +7,13 @@ if options ~= '' and not has('alone') then
   refusal, refusal_if_free = guards()
 end
 
-local stride = quorum and 3 or 2
 for i = 1, count do
-  local at = FIRST_STEP + (i - 1) * stride
-  local key, gate, verb, argument = KEYS[i], shared and KEYS[count + i], ARGV[at], ARGV[at + 1]
-  local hint = quorum and tonumber(ARGV[at + 2])
+  local key, gate, verb, argument = KEYS[i], shared and KEYS[count + i], ARGV[VERBS + i], ARGV[VERBS + count + i]
+  local hint = quorum and tonumber(ARGV[VERBS + 2 * count + i])
   if verb == 'withdraw' then
     local ticket = argument .. mine
     results[i] = call('ZREM', key, 'd' .. ticket, 'f' .. ticket, 'h' .. ticket, 'w' .. ticket)
-    local more = i < count and KEYS[i + 1] == key and ARGV[at + stride] == 'withdraw'
+    local more = i < count and KEYS[i + 1] == key and ARGV[VERBS + i + 1] == 'withdraw'
     if not more and (gate or call('EXISTS', key) == 1) then
       queue = queue or queues()
       queue.settle(key, gate, hint, true)

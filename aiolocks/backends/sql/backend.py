@@ -15,7 +15,7 @@ from .database import Answer, Change, Database, Keys, Row, eviction
 
 
 class SqlBackend(Linked[Database]):
-    batch_size = 250
+    batch_size = early = 250
     window = 1  # so that whatever is asked for during a commit shares the next
 
     def __init__(

@@ -160,7 +160,11 @@ class Postgres(PgWire, Database):
         self._opener.terminate()
 
 
+class PostgresBackend(SqlBackend):
+    early, window = 32, 2  # the server works on one batch while we read the answer to another
+
+
 def parse(url: str, namespace: str) -> Target:
     where = urls.parse(url, 5432).where
     url = url.replace("@", "%40", max(0, urlsplit(url).netloc.count("@") - 1))  # asyncpg ends a password at its first @
-    return Target(where, partial(SqlBackend, where, partial(Postgres.connect, url, where)))
+    return Target(where, partial(PostgresBackend, where, partial(Postgres.connect, url, where)))

@@ -1,6 +1,7 @@
 """SQLite: for processes on one machine. Each connection lives in a thread of its own."""
 
 import asyncio
+import operator
 import os
 import sqlite3
 import threading
@@ -8,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 from urllib.parse import unquote
 
 from ... import clock, timing
@@ -79,7 +81,8 @@ class Sqlite(Database):
     def _answer(self, done: Done, answer: Answer | Exception) -> None:
         bug = isinstance(answer, Exception) and not isinstance(answer, BackendError)
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self.crash if bug else done, answer)  # type: ignore[arg-type]
+            deliver: Any = self.link.listener.deliver if self.link else operator.call
+            self._loop.call_soon_threadsafe(deliver, self.crash if bug else done, answer)
 
     def _submit(self, job: Callable[[], list[Row]] | None, done: Done, ran: threading.Event | None = None) -> None:
         self._jobs.append((job, done, ran))
@@ -92,7 +95,10 @@ class Sqlite(Database):
     shut = _ring  # the thread sees why
 
     def step(self, change: Change, done: Done) -> None:
-        if change.hurried and (self._hurried is None or self._hurried.is_set()):  # else the file is busy
+        if self._loop.is_closed():  # and so the thread has ended, or is about to
+            with suppress(BackendError):
+                self._file.run(partial(self._file.step, change))
+        elif change.hurried and (self._hurried is None or self._hurried.is_set()):  # else the file is busy
             self._hurried = threading.Event()
             self._submit(partial(self._file.step, change), done, self._hurried)
             self._hurried.wait(timing.HURRY)

@@ -97,8 +97,8 @@ class Channel(Wire):
         if isinstance(answer, int):
             raise refusal(self.where, answer, "the user and password")
 
-    async def end_session(self) -> None:
-        await self.exchange(_framed(protocol.CloseRequest().serialize(self.xid + 1)))
+    def end_session(self, on_reply: OnReply) -> None:
+        self.send(_framed(protocol.CloseRequest().serialize(self.xid + 1)), on_reply, now=True)
 
     def request(self, request: Request, path: str, on_answer: Callable[[Answer], None] | None = None) -> None:
         """If the connection drops first, there is no answer."""

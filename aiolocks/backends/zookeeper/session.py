@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import ssl
 from abc import abstractmethod
 from collections.abc import Callable
@@ -48,7 +49,7 @@ class InSession(Linked[Channel]):
         self._create_lasting = Request(create, data=b"", acl=acl, flags=0)
         self.fence_base = 0
         self._ensemble = ensemble
-        self._identity = (0, b"")
+        self._identity, self._pid = (0, b""), os.getpid()
         self._heartbeat: asyncio.TimerHandle | None = None
 
     @abstractmethod
@@ -131,7 +132,14 @@ class InSession(Linked[Channel]):
             channel.link = None
             with suppress(TimeoutError, BackendError):
                 async with asyncio.timeout(timing.FAREWELL):
-                    await channel.end_session()
+                    await channel.reply_to(channel.end_session)
         await super().close()
         if self._heartbeat is not None:
             self._heartbeat.cancel()
+
+    def disown(self) -> None:
+        # The name of a node whose create is unanswered will never be read, so only the session's end removes it.
+        if self.link.connection is not None and self._pid == os.getpid():
+            with suppress(RuntimeError):  # uvloop has closed the socket with the loop
+                self.link.connection.end_session(lambda reply: None)
+        super().disown()

@@ -1,0 +1,77 @@
+"""A whole back end, for file:///path/to/a/folder. It blocks and it polls, so it is for reading and not for use."""
+
+import fcntl
+import hashlib
+import json
+import time
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from aiolocks import Entry
+from aiolocks.backends import Backend, Granted, Queued, Target, Word, count_granted
+
+POLL = 0.02  # seconds: with no way to push, it has its waiters renew this often
+
+
+class Files(Backend):
+    def __init__(self, folder, settings, listener):
+        super().__init__(settings, listener)
+        self.path = folder / hashlib.sha256(settings.namespace.encode()).hexdigest()
+
+    @contextmanager
+    def state(self):
+        """The last fence, and each name's live tickets in order, by id."""
+        with open(self.path.with_suffix(".lock"), "a") as guard:
+            fcntl.flock(guard, fcntl.LOCK_EX)
+            state = json.loads(self.path.read_text()) if self.path.exists() else {"fence": 0, "queues": {}}
+            now = time.clock_gettime(time.CLOCK_MONOTONIC)
+            for name, queue in state["queues"].items():
+                state["queues"][name] = {key: row for key, row in queue.items() if row["expires"] > now}
+            yield state, now
+            state["queues"] = {name: queue for name, queue in state["queues"].items() if queue}
+            self.path.with_suffix(".new").write_text(json.dumps(state))
+            self.path.with_suffix(".new").replace(self.path)
+
+    def connection(self, lane):
+        return self
+
+    def send(self, batch):
+        with self.state() as (state, now):
+            results = [self.apply(state, now, ticket, verb) for ticket, verb in batch.steps.items()]
+        self.listener.answered(batch, results)
+
+    def apply(self, state, now, ticket, verb):
+        queue, key = state["queues"].setdefault(ticket.name, {}), f"{self.settings.owner}:{ticket.number}"
+        if verb == "withdraw":
+            return Word.WITHDRAWN if queue.pop(key, None) else Word.GONE
+        if key not in queue:
+            if verb == "renew":
+                return Word.GONE
+            state["fence"] += 1
+            queue[key] = {"label": self.settings.label, "limit": ticket.limit, "fence": state["fence"]}
+            queue[key]["since"] = time.time()
+        queue[key]["expires"] = now + self.lease
+        granted = list(queue)[: count_granted(row["limit"] for row in queue.values())]
+        return Granted(queue[key]["fence"]) if key in granted else Queued(queue[key]["fence"], POLL)
+
+    async def connect(self):
+        """There is no server to reach."""
+
+    async def entries(self, name, most=None):
+        with self.state() as (state, _):
+            rows = state["queues"].get(name, {}).items()
+        return [Entry.stored(row["label"], row["limit"], row["fence"], row["since"], key) for key, row in rows]
+
+    async def names(self, prefix):
+        with self.state() as (state, _):
+            return [name for name, queue in state["queues"].items() if queue and name.startswith(prefix)]
+
+    async def evict(self, name, entries):
+        with self.state() as (state, _):
+            for entry in entries:
+                state["queues"].get(name, {}).pop(entry.key, None)
+
+
+def parse(url, namespace):
+    return Target(url, partial(Files, Path(url.removeprefix("file://"))))
