@@ -9,7 +9,7 @@ from .errors import (
     LockError,
     LockLost,
     LockTimeout,
-)
+)  # fmt: skip  # isort: skip
 from .hold import Hold
 from .locks import Lock, RWLock
 from .tickets import Entry, Queue

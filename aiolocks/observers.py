@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -40,8 +41,10 @@ class _Aside:
     def _work(self) -> None:
         while True:
             while self._calls:
-                with suppress(BaseException):
+                try:
                     self._calls.popleft()()
+                except BaseException:
+                    traceback.print_exc()  # as logging does with a handler's error
             self._working.release()
             if not (self._calls and self._working.acquire(blocking=False)):
                 return
@@ -54,4 +57,9 @@ if hasattr(os, "register_at_fork"):
 
 def log(level: int, message: str, *values: object, error: BaseException | None = None) -> None:
     if (logger := logging.getLogger("aiolocks")).isEnabledFor(level):
-        aside.run(partial(logger.log, level, message, *values, exc_info=error))
+        with suppress(Exception):  # the record's factory is the application's too
+            path, line, function, _ = logger.findCaller(stacklevel=2)
+            details = (type(error), error, error.__traceback__) if error else None
+            aside.run(
+                logger.handle, logger.makeRecord(logger.name, level, path, line, message, values, details, function)
+            )

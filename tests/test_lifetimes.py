@@ -1,7 +1,9 @@
 """One client across event loops, threads and forks."""
 
 import asyncio
+import contextlib
 import gc
+import os
 import subprocess
 import sys
 import threading
@@ -236,3 +238,54 @@ def test_two_clients_do_not_wait_for_each_other_as_their_loop_closes(site, clien
     began = time.monotonic()
     assert all(hold.lost for hold in asyncio.run(main()))
     assert time.monotonic() - began < 10 and asyncio.run(client.names()) == []
+
+
+LEAVING = """
+import asyncio, importlib, sys, aiolocks
+
+async def main():
+    async with aiolocks.connect(sys.argv[1], namespace=sys.argv[2]).lock("x"):
+        sys.exit(3)
+
+importlib.import_module(sys.argv[3]).run(main())
+"""
+
+
+@pytest.mark.on("sqlite", "redis", "zookeeper", "postgres")
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_sys_exit_just_after_a_grant_ends_the_process(site, client, namespace, loop):
+    assert subprocess.run([sys.executable, "-c", LEAVING, site.url, namespace, loop], timeout=30).returncode == 3
+    assert asyncio.run(client.names()) == []
+
+
+NESTED = """
+import asyncio, sys, aiolocks, nest_asyncio
+client = aiolocks.connect(sys.argv[1], namespace=sys.argv[2], lease=2)
+
+async def inner():
+    async with client.lock("y"):
+        await asyncio.sleep(2)
+
+async def main():
+    nest_asyncio.apply()
+    async with client.lock("x"):
+        asyncio.run(inner())
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.on("redis")
+def test_a_body_may_run_the_loop_again_under_nest_asyncio(site, namespace):
+    subprocess.run([sys.executable, "-c", NESTED, site.url, namespace], check=True, timeout=30)
+
+
+@pytest.mark.on("memory")
+def test_loops_closed_by_hand_leak_no_descriptors(site):
+    before = len(os.listdir("/proc/self/fd"))
+    for _ in range(50):
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            assert loop.run_until_complete(is_free(_kept := aiolocks.connect(site.url)))
+    for _ in range(2):  # the first finalizes each session's generator
+        gc.collect()
+    assert len(os.listdir("/proc/self/fd")) < before + 10

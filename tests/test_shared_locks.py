@@ -2,8 +2,13 @@
 
 import asyncio
 import contextlib
+import gc
+from unittest import mock
 
 import pytest
+
+import aiolocks
+from aiolocks.runtime.tasks import TaskBlock
 
 from .helpers import emptied, eventually, is_free, soon
 
@@ -156,3 +161,81 @@ async def test_the_outer_block_may_release_after_a_reentered_one_has(connect):
             assert await inner.release()
         assert await outer.release()
         assert await is_free(rival)
+
+
+class Wrapper:
+    def __init__(self, lock):
+        self.lock = lock
+
+    async def __aenter__(self):
+        return await self.lock.__aenter__()
+
+    async def __aexit__(self, *details):
+        await self.lock.__aexit__(*details)
+
+
+@pytest.mark.on("memory")
+@pytest.mark.parametrize("way", ["push_async_exit", "push_async_callback", "hasattr"])
+async def test_a_stray_look_up_of_the_exit_ends_nobody_elses_block(connect, way):
+    lock = (await connect()).rwlock("x").read
+
+    async def read(stack):
+        assert way != "hasattr" or hasattr(lock, "__aexit__")
+        hold = await lock.__aenter__()
+        if way == "push_async_exit":
+            stack.push_async_exit(lock)
+        else:
+            stack.push_async_callback(Wrapper(lock).__aexit__ if way == "hasattr" else lock.__aexit__, None, None, None)
+        return hold
+
+    async def in_turn(entered, leave):
+        async with contextlib.AsyncExitStack() as stack:
+            entered.set_result(await read(stack))
+            await leave
+
+    loop, readers = asyncio.get_running_loop(), []
+    for _ in range(3):
+        entered, leave = loop.create_future(), loop.create_future()
+        readers.append((asyncio.create_task(in_turn(entered, leave)), await entered, leave))
+    while readers:
+        task, _, leave = readers.pop(0)
+        leave.set_result(None)
+        await task
+        for _, hold, _ in readers:
+            hold.check()
+    assert not await lock.is_locked()
+
+
+@pytest.mark.on("memory")
+async def test_a_generator_ends_its_own_block_through_a_wrapper(connect):
+    client = await connect()
+    lock = client.semaphore("x", 3)
+
+    async def rows():
+        async with Wrapper(lock) as hold:
+            yield hold.fence
+
+    generators = [rows() for _ in range(3)]
+    fences = [await anext(each) for each in generators]
+    for index in (1, 0, 0):
+        await asyncio.ensure_future(generators.pop(index).aclose())
+        del fences[index]
+        assert [entry.fence for entry in (await client.inspect("x")).holders] == fences
+
+
+async def test_a_hold_can_be_mocked():
+    async with (hold := mock.create_autospec(aiolocks.Hold, instance=True)):
+        pass
+    hold.__aexit__.assert_awaited_once()
+
+
+@pytest.mark.on("memory")
+async def test_locking_hand_over_hand_keeps_no_old_blocks(connect):
+    client, behind = await connect(), contextlib.AsyncExitStack()
+    for number in range(500):
+        await (ahead := contextlib.AsyncExitStack()).enter_async_context(client.lock(str(number)))
+        await behind.aclose()
+        behind = ahead
+    gc.collect()
+    assert sum(type(each) is TaskBlock for each in gc.get_objects()) < 100
+    await behind.aclose()

@@ -1,18 +1,18 @@
 """Every change in the state of a client's tickets.
 
 Each call is given the time and runs to its end, so no cancellation can cut a step in two. What others must
-hear of is left in `woken` and `notices`, what must be sent in the outbox, and when to call `tick` in `due`.
+hear of is left in `woken` and `notices`, what must be sent in the outbox, and when to call `tick` in `deadlines`.
 """
 
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Sequence
-from heapq import heapify, heappop, heappush
 from math import inf
 from typing import Literal
 
 from .. import timing
 from ..errors import BackendError
 from ..tickets import Kind
+from .deadlines import Deadlines
 from .line import Line
 from .outbox import Outbox
 from .protocol import BUSY, GONE, Backend, Batch, Granted, Queued, Result, Word
@@ -34,11 +34,10 @@ from .states import (
     QUEUED,
     LiveTicket,
     Refusal,
-)  # fmt: skip
+)  # fmt: skip  # isort: skip
 
 Notice = Literal["lost", "left"]
 
-MOST_LOOKS = 500  # in one tick, so that the loop is not stalled
 GONE_REASON = "its ticket is gone from the server: forced free, expired or deleted"
 
 
@@ -52,10 +51,8 @@ class Machine:
         self.woken: deque[LiveTicket] = deque()  # its wait has ended, or it is settled
         self.observed = False  # anybody cares to hear "left"
         self.to_refill: dict[Line, None] = {}
-        self.due = self.round_at = inf
-        self._looks: list[tuple[float, int]] = []  # a heap; an entry counts only if it is its ticket's `look_at`
-        self._young: dict[LiveTicket, None] = {}  # to join the heap at `_young_until`, if they last that long
-        self._young_until = inf
+        self.deadlines = Deadlines(self.tickets)
+        self.round_at = inf  # of renewal
         self._handed: list[LiveTicket] = []
         self._last_number = 0
         self._woke = -inf  # when our process last came out of a stall
@@ -66,16 +63,16 @@ class Machine:
         """Begin a wait. When the ticket is next in `woken`, it has been granted or has a `refusal`."""
         number = self._last_number = self._last_number + 1
         patient = patient and timeout_at > now
-        ticket = LiveTicket(
-            name, number, kind, limit, patient, self.outbox.lane(self.backend.lane(name)), timeout_at, now
-        )
-        self.tickets[number] = ticket
-        self._young[ticket] = None
-        if self._young_until == inf:
-            self._begin_youth(now)
+        lane, deadlines = self.outbox.lane(self.backend.lane(name)), self.deadlines
+        ticket = self.tickets[number] = LiveTicket(name, number, kind, limit, patient, lane, timeout_at, now)
+        deadlines.young[ticket] = None
+        if deadlines.young_until == inf:
+            deadlines.young_until = now + timing.YOUNG
+            deadlines.by(deadlines.young_until)
+            self._renew_in_time(now)
         if timeout_at < inf and timeout_at > -inf:
             ticket.timeout_at = max(timeout_at, now)
-            self._look(ticket, ticket.timeout_at)
+            self.deadlines.look(ticket, ticket.timeout_at)
         if (line := self.lines.get(name)) is None:
             line = self.lines[name] = Line()
         elif line.lined or not line.has_room(ticket):
@@ -110,7 +107,7 @@ class Machine:
             if max_hold < inf:
                 ticket.max_hold_at = now + max_hold
                 ticket.valid_until = min(ticket.valid_until, ticket.max_hold_at)
-                self._look(ticket, ticket.valid_until)
+                self.deadlines.look(ticket, ticket.valid_until)
         return True
 
     def valid(self, ticket: LiveTicket, now: float) -> bool:
@@ -143,14 +140,14 @@ class Machine:
             if heir.limit == ticket.limit:  # else the withdrawal may admit others too
                 ticket.state = HAND_OVER[ticket.state]
                 if not self._handed:
-                    self._look(ticket, now + timing.POSTPONE)
+                    self.deadlines.look(ticket, now + timing.POSTPONE)
                 return self._handed.append(ticket)
         if self._handed:
             self._send_handed()
         if self.outbox.withdraw(ticket):
             ticket.state = LEAVE[ticket.state]
-            if ticket not in self._young:
-                self._look(ticket, now + timing.RELEASE_WAIT)
+            if ticket not in self.deadlines.young:
+                self.deadlines.look(ticket, now + timing.RELEASE_WAIT)
         else:
             self._end(ticket)
 
@@ -164,7 +161,7 @@ class Machine:
         for ticket in self._handed:
             ticket.state = LEAVE[ticket.state]
             self.outbox.withdraw(ticket)
-            self._look(ticket, ticket.since + timing.RELEASE_WAIT)
+            self.deadlines.look(ticket, ticket.since + timing.RELEASE_WAIT)
         self._handed.clear()
 
     def close(self, reason: str, now: float) -> None:
@@ -180,8 +177,8 @@ class Machine:
                 ticket.reason = reason
             ticket.state, ticket.settled = ENDED, True
         self.woken.extend(self.tickets.values())
-        self.tickets, self.lines, self.to_refill, self._young, self._handed = {}, {}, {}, {}, []
-        self.outbox = Outbox(self.backend)
+        self.tickets, self.lines, self.to_refill, self._handed = {}, {}, {}, []
+        self.outbox, self.deadlines = Outbox(self.backend), Deadlines(self.tickets)
 
     def batches(self, now: float, hurried: bool = False) -> list[Batch]:
         """What to send now."""
@@ -193,7 +190,7 @@ class Machine:
             self._send_handed()
         batches = self.outbox.take(now, hurried)
         if self.outbox.pending:
-            self.due = min(self.due, self.outbox.resume_at)
+            self.deadlines.by(self.outbox.resume_at)
         return batches
 
     # What the back end reports
@@ -211,8 +208,8 @@ class Machine:
             if confirms and (ticket.state < HELD or self.valid(ticket, now)):  # too late, it revives nothing
                 ticket.confirmed, ticket.excused = batch.sent, -inf
                 ticket.valid_until = valid_until if valid_until < ticket.max_hold_at else ticket.max_hold_at
-                if ticket not in self._young:  # for the server may have shortened the lease
-                    self._look(ticket, valid_until)
+                if ticket not in self.deadlines.young:  # for the server may have shortened the lease
+                    self.deadlines.look(ticket, valid_until)
             self._hear(ticket, result, now)
 
     def pushed(self, number: int, result: Result, now: float) -> None:
@@ -222,7 +219,7 @@ class Machine:
     def changed(self, unsure: Iterable[Hashable], now: float) -> None:
         self.outbox.changed(unsure)
         if self.tickets:
-            self._renew_by(now + timing.RENEWAL * self.backend.lease)
+            self._renew_in_time(now)
 
     def failed(self, error: BackendError, lanes: Iterable[Hashable], now: float) -> None:
         keys = set(lanes)
@@ -262,7 +259,7 @@ class Machine:
             ticket.state = QUEUE[ticket.state]
             line.queued += 1
         ticket.fence, ticket.recheck_at = result.fence, now + result.recheck + timing.SLACK
-        self._look(ticket, ticket.recheck_at)
+        self.deadlines.look(ticket, ticket.recheck_at)
         ahead = self.tickets.get(result.behind or 0)
         if ahead is not None and ahead.state <= HELD and ticket.limit >= ahead.limit:
             ahead.heir = ticket
@@ -279,7 +276,7 @@ class Machine:
                 each.reason = reason if each is ticket else f"lost with {ticket.name!r}: {reason}"
                 each.since = now
                 each.state = LOSE[each.state]
-                self._look(each, now + (1 - timing.VALID) * self.backend.lease)
+                self.deadlines.look(each, now + (1 - timing.VALID) * self.backend.lease)
                 self.notices.append(("lost", each))
 
     def _was_missing(self, ticket: LiveTicket, now: float) -> None:
@@ -300,51 +297,24 @@ class Machine:
         ticket.heir, ticket.settled = None, True
         self.woken.append(ticket)
         del self.tickets[ticket.number]
-        self._young.pop(ticket, None)
+        self.deadlines.young.pop(ticket, None)
 
     # Time
 
     def tick(self, now: float) -> None:
-        if now - self.due > timing.STALL:
+        if now - self.deadlines.due > timing.STALL:
             self._woke = now
-        if now >= self._young_until:
-            young, self._young, self._young_until = self._young, {}, inf
-            for ticket in young:
-                self._look(ticket, now)
-        looks, left = self._looks, MOST_LOOKS
-        while looks and looks[0][0] <= now and (left := left - 1):
-            when, number = heappop(looks)
-            if (each := self.tickets.get(number)) is not None and each.look_at == when:
-                each.look_at = inf
-                self._look(each, self._meet_deadlines(each, now))
+        for ticket in self.deadlines.passed(now):
+            self.deadlines.look(ticket, self._meet_deadlines(ticket, now))
         if now >= self.round_at:
             self.outbox.renew_all()
-            self.round_at = (
-                now + timing.RENEWAL * self.backend.lease if self.tickets or self._young_until < inf else inf
-            )
-        self.due = min(max(now, looks[0][0]) if looks else inf, self.round_at, self._young_until)
+            self.round_at = inf
+        if self.tickets or self.deadlines.young_until < inf:
+            self._renew_in_time(now)
 
-    def _renew_by(self, when: float) -> None:
-        self.round_at = min(self.round_at, when)
-        self.due = min(self.due, when)
-
-    def _begin_youth(self, now: float) -> None:
-        """Most tickets are gone before any deadline but their caller's own could come, and never enter the heap."""
-        self._young_until = now + timing.YOUNG
-        self.due = min(self.due, self._young_until)
-        self._renew_by(now + timing.RENEWAL * self.backend.lease)
-
-    def _look(self, ticket: LiveTicket, when: float) -> None:
-        """Look at it no later than `when`. Too early does no harm, so a deadline that recedes costs nothing."""
-        if when < ticket.look_at and (when < self._young_until or ticket not in self._young):
-            ticket.look_at = when
-            looks, tickets = self._looks, self.tickets
-            heappush(looks, (when, ticket.number))
-            if when < self.due:
-                self.due = when
-            if len(looks) > 4 * len(tickets) + 200:
-                looks[:] = [(each.look_at, number) for number, each in tickets.items() if each.look_at < inf]
-                heapify(looks)
+    def _renew_in_time(self, now: float) -> None:
+        self.round_at = min(self.round_at, now + timing.RENEWAL * self.backend.lease)
+        self.deadlines.by(self.round_at)
 
     def _meet_deadlines(self, ticket: LiveTicket, now: float) -> float:
         """Do what has fallen due in the ticket's state, and return its next deadline."""

@@ -8,14 +8,13 @@ import asyncio
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from contextvars import Context
 from functools import cache
 from math import inf, modf
 from typing import Any
 
 from .. import clock, timing
-from ..background import resolve
 
 
 class LoopAlarm:
@@ -78,18 +77,19 @@ class KernelAlarm(LoopAlarm):
                 self._loop.remove_reader(self._fd)
             os.close(self._fd)
 
+    def __del__(self) -> None:
+        if self._fd >= 0 and self._loop.is_closed():
+            self.close()
+
 
 Alarm: type[LoopAlarm] = KernelAlarm if sys.platform == "linux" else LoopAlarm
 
 
 async def until(condition: Callable[[], object], seconds: float = inf) -> None:
     """For rare waits on what another thread, or a closing loop, may bring about."""
-    deadline = clock.now() + seconds
-    while not condition() and clock.now() < deadline:
-        rung = asyncio.get_running_loop().create_future()
-        alarm = Alarm(lambda: resolve(rung, None))  # noqa: B023
-        try:
+    deadline, rung = clock.now() + seconds, asyncio.Event()
+    with closing(Alarm(rung.set)) as alarm:
+        while not condition() and clock.now() < deadline:
             alarm.set(clock.now() + timing.GLANCE)
-            await rung
-        finally:
-            alarm.close()
+            await rung.wait()
+            rung.clear()

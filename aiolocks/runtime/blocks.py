@@ -47,10 +47,7 @@ class Block:
         self.warned = False
         self.outer = None
         if tickets[0] not in session.blocks:  # a re-entry tells a child nothing new
-            outer = _innermost.get()
-            while outer is not None and not outer.is_open:
-                outer = outer.outer
-            self.outer = outer
+            self.outer = _innermost.get()
             _innermost.set(self)
         for ticket in tickets:
             session.blocks.setdefault(ticket, []).append(self)
@@ -74,7 +71,16 @@ class Block:
             unshared.append(ticket)
         if unshared:
             session.withdraw(unshared, hurried)
-        del self.hold, self.session, self.tickets  # contexts copied inside the block keep the block itself alive
+        if self.outer is not None and not self.outer.is_open:
+            self.outer = None
+        if _innermost.get() is self:
+            _innermost.set(self.outer)
+        del (
+            self.hold,
+            self.session,
+            self.tickets,
+            self.owner,
+        )  # contexts copied inside the block keep the block itself alive
 
 
 def is_shared(session: Session, ticket: LiveTicket) -> bool:

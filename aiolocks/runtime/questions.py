@@ -8,7 +8,7 @@ from .. import clock, timing
 from ..background import spawn
 from ..core.protocol import Backend
 from ..core.states import LiveTicket, Refusal
-from ..errors import BackendError, BackendUnavailable, ClientClosed, LockError, LockTimeout
+from ..errors import BackendError, BackendUnavailable, LockError, LockTimeout
 from ..tickets import Queue
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Questions:
 
     async def ask(self, question: Callable[[], Coroutine[Any, Any, T]], name: str | None = None) -> T:
         """Await a back end's coroutine, so that `close` can fail it."""
-        if self._closed is None:
+        while self._closed is None:  # again, if a shutdown cancels every task but the caller
             task = spawn(self._in_turn(question), "question")
             self._tasks.add(task)
             task.add_done_callback(self._answered)
@@ -41,7 +41,7 @@ class Questions:
                 if isinstance(error := task.exception(), BackendError):
                     raise error.about(name)
                 return task.result()
-        raise (self._closed or ClientClosed("the client was closed")).about(name)
+        raise self._closed.about(name)
 
     async def _in_turn(self, question: Callable[[], Coroutine[Any, Any, T]]) -> T:
         before = self._outage

@@ -8,7 +8,7 @@ from asyncio import Future
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from math import inf
-from typing import Any, Protocol
+from typing import Any
 
 from .. import clock, timing
 from ..background import Chore, resolve
@@ -24,12 +24,6 @@ from .reports import Reports
 from .wake import Wake
 
 MOST_HURRIED = 16  # batches unanswered, beyond which a hurry waits for the loop's turn to end, so as to batch
-
-
-class Body(Protocol):
-    """What a session knows of a block."""
-
-    def interrupt(self) -> None: ...
 
 
 class Session:
@@ -111,14 +105,16 @@ class Session:
     # What the back end reports
 
     def deliver(self, reports: Callable[[Any], None], news: object) -> None:
-        # A task that runs the loop again, as under nest_asyncio, could not do so from inside a reader's callback.
-        if self._turn_coming or hasattr(self.loop, "_nest_patched"):
+        if self._turn_coming:
             return reports(news)
         self._turn_coming = True
         try:
             reports(news)
         finally:
-            self._turn()
+            try:
+                self._turn()
+            except (SystemExit, KeyboardInterrupt) as leaving:  # a task's, which uvloop would take for a bad reply
+                self.loop.call_soon(_raise, leaving)
 
     def answered(self, batch: Batch, results: Sequence[Result] | BackendError) -> None:
         try:
@@ -156,8 +152,8 @@ class Session:
         machine = self.machine
         if machine.outbox.fresh >= self.backend.early:
             self._flush()
-        if machine.due < self._alarm.due and not self.ended:
-            self._alarm.set(machine.due)
+        if machine.deadlines.due < self._alarm.due and not self.ended:
+            self._alarm.set(machine.deadlines.due)
         if machine.notices:
             self._tell()
         if not self._turn_coming and (machine.woken or machine.outbox.pending or machine.to_refill) and not self.ended:
@@ -167,10 +163,12 @@ class Session:
     def _turn(self) -> None:
         """Resume the tasks that have been woken, and then send what they and others have asked for."""
         machine, woken, waits = self.machine, self.machine.woken, self._waits
+        # Under nest_asyncio a task may run the loop again, and in debug mode the loop times each task.
+        apart = self.loop.get_debug() or hasattr(self.loop, "_nest_patched")
         try:
             for _ in range(len(woken)):
-                if (wake := waits.pop(woken.popleft(), None)) is not None and wake.error is None:
-                    wake.context.run(wake.resume, wake)
+                if (wake := waits.pop(woken.popleft(), None)) is not None and not wake.scheduled:
+                    wake.schedule() if apart else wake.context.run(wake.resume, wake)
         finally:  # a task's SystemExit comes through here
             self._turn_coming = False
             if woken:
@@ -187,8 +185,8 @@ class Session:
                 self.backend.send(batch)
         except Exception as bug:
             self.crashed(bug)
-        if machine.due < self._alarm.due and not self.ended:
-            self._alarm.set(machine.due)
+        if machine.deadlines.due < self._alarm.due and not self.ended:
+            self._alarm.set(machine.deadlines.due)
 
     def _tell(self) -> None:
         """Owners hear first. Logs and telemetry run the application's code, so they come last."""
@@ -201,9 +199,8 @@ class Session:
         for watcher in self.watchers.pop(ticket, ()):
             resolve(watcher, None)
         if ticket.interrupts and ticket.reason is not None:
-            bodies: Sequence[Body] = self.blocks.get(ticket, ())
-            for body in bodies:
-                body.interrupt()
+            for block in self.blocks.get(ticket, ()):
+                block.interrupt()
 
     # The end
 
@@ -290,3 +287,7 @@ class Session:
                 time.sleep(timing.FAREWELL)
             self.disown(reason)
             self._alarm.close()
+
+
+def _raise(error: BaseException) -> None:
+    raise error

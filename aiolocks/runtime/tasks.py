@@ -1,10 +1,13 @@
 """Tasks as owners: `async with`, and cancellation as the way to stop a body."""
 
 import asyncio
+import sys
 import threading
+import weakref
 from asyncio import CancelledError, _get_running_loop, current_task
-from collections.abc import Coroutine
-from types import MethodType, TracebackType
+from collections.abc import Callable, Coroutine
+from inspect import CO_ASYNC_GENERATOR
+from types import FrameType, MethodType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from .. import timing
@@ -21,13 +24,14 @@ def title(task: "asyncio.Task[Any] | None") -> str:
 
 
 class TaskBlock(Block):
-    __slots__ = ("cancelling", "cancels", "guard", "paired", "stale")
+    __slots__ = ("__weakref__", "cancelling", "cancels", "guard", "origin", "paired", "stale")
 
     owner: "asyncio.Task[Any]"
     cancelling: int  # the task's count of cancellations at entry
 
-    def __init__(self, paired: bool) -> None:
+    def __init__(self, paired: bool, origin: Any) -> None:
         self.paired = paired  # it has an exit of its own
+        self.origin = origin  # where that exit was looked up; or if it has none, the generator that entered it
         self.guard: Guard | None = None  # while it is open
         self.cancels = 0
         self.stale: int | None = None  # the task's count of cancellations when the loss was found
@@ -51,36 +55,35 @@ class TaskBlock(Block):
             again = max(timing.LEAST_CLEAN_UP, timing.CLEAN_UP * self.session.backend.lease)
             self.session.loop.call_later(again, self._cancel)  # since a body can swallow one
 
-    def _is_ours_alone(self, error: BaseException) -> bool:
+    def _is_ours_alone(self, task: "asyncio.Task[Any]", error: BaseException) -> bool:
         """Whether this is a cancellation of the task that nobody but us wants.
 
         Before Python 3.13, a TaskGroup that fails leaves the count raised. So a count that was raised before
         the loss is believed only if that cancellation is still on its way out, under or in place of ours.
         """
-        if not isinstance(error, CancelledError) or _task() is not self.owner:
+        if not isinstance(error, CancelledError) or _task() is not task:
             return False
-        if self.owner.cancelling() <= self.cancelling:
+        if task.cancelling() <= self.cancelling:
             return True
+        if sys.version_info >= (3, 13):
+            return False
         link: BaseException | None = error
         while link is not None:
             if isinstance(link, CancelledError) and link.args != (LOSS,):
                 return False
             link = None if link.__suppress_context__ else link.__context__
-        return self.owner.cancelling() <= (self.stale or 0)
+        return task.cancelling() <= (self.stale or 0)
 
     def exit(
         self, guard: "Guard", kind: object, error: BaseException | None, trace: object
     ) -> Coroutine[Any, Any, None]:
-        if self.guard is guard:
-            return self.end(error)
-        _coming.block = None
-        return guard._end_unpaired(error)
+        return self.end(error) if self.guard is guard else guard._end_unpaired(error)
 
     async def end(self, error: BaseException | None) -> None:
         """Nothing is awaited until the tickets are on their way out, nor while an exception propagates."""
-        session, tickets, guard = self.session, self.tickets, self.guard
+        session, tickets, guard, task = self.session, self.tickets, self.guard, self.owner
         assert guard is not None
-        self.guard = None
+        self.guard = self.origin = None
         del guard._blocks[self]
         if _get_running_loop() is session.loop or session.ended or session.disown_if_loop_closed():
             (self._close if self.cancels else self.close)(error is not None)
@@ -94,7 +97,7 @@ class TaskBlock(Block):
             for ticket in tickets:
                 if ticket.reason is not None:
                     raise LockLost(ticket.reason, name=ticket.name)
-        elif self.cancels and self._is_ours_alone(error):
+        elif self.cancels and self._is_ours_alone(task, error):
             await asyncio.sleep(0)  # an anyio scope that was cancelled at the same moment raises its own here
             raise loss_of(tickets) or error from error
 
@@ -104,8 +107,12 @@ class TaskBlock(Block):
         self.close(hurried)
 
 
+def _nothing() -> None:
+    return None
+
+
 class _Coming(threading.local):
-    block: TaskBlock | None = None
+    block: Callable[[], TaskBlock | None] = staticmethod(_nothing)  # weakly, so a look-up alone leaves nothing
 
 
 _coming = _Coming()
@@ -114,13 +121,20 @@ _coming = _Coming()
 class _Exit:
     """`__aexit__` is not told which block is ending, and a generator or an exit stack may end one in any task.
 
-    But `async with` and exit stacks look it up just before they call `__aenter__`. So each look-up makes
-    a new block, for the entry that follows to open, and gives the exit of that very block.
+    But `async with` and exit stacks look it up just before they await `__aenter__`. So each look-up makes
+    a new block, for the next entry further on in the same frame to open, and gives the exit of that very block.
     """
 
     def __get__(self, guard: "Guard | None", kind: object = None) -> Any:
-        block = _coming.block = TaskBlock(True)
-        return block.exit if guard is None else MethodType(block.exit, guard)
+        frame = sys._getframe(1)
+        _coming.block = weakref.ref(block := TaskBlock(True, (frame, frame.f_lasti)))
+        if guard is not None:
+            return MethodType(block.exit, guard)
+
+        async def __aexit__(guard: Guard, *details: Any) -> None:  # a coroutine function, as mocks expect
+            await block.exit(guard, *details)
+
+        return __aexit__
 
 
 class Guard:
@@ -142,16 +156,20 @@ class Guard:
 
     @staticmethod
     def _coming() -> TaskBlock:
-        block, _coming.block = _coming.block, None
-        return block or TaskBlock(False)
+        block, _coming.block, frame = _coming.block(), _nothing, sys._getframe(2)
+        if block is None or block.origin[0] is not frame or block.origin[1] > frame.f_lasti:
+            return TaskBlock(False, _generator(frame))
+        block.origin = None
+        return block
 
     async def _end_unpaired(self, error: BaseException | None) -> None:
-        """An exit called by hand ends its task's last such block. In a task that has none, it cannot tell
-        which is meant, so those blocks all end once there has been an exit for each."""
-        task, blocks = _task(), list(self._blocks)
+        """An exit called by hand ends the last such block of its generator, or else of its task. If there is none,
+        it cannot tell which is meant, so those blocks all end once there has been an exit for each."""
+        task, generator, blocks = _task(), _generator(sys._getframe()), list(self._blocks)
         if not (blocks := [block for block in blocks if not block.paired] or blocks):
             raise RuntimeError("__aexit__ was called with no block open")
-        own = [block for block in blocks if block.owner is task][-1:]
+        own = [block for block in blocks if generator and block.origin is generator][-1:]
+        own = own or [block for block in blocks if block.owner is task][-1:]
         self._exits += not own
         if self._exits + len(own) >= len(blocks):
             own, self._exits = own + [block for block in blocks if block not in own], 0
@@ -163,3 +181,10 @@ class Guard:
 
 def _task() -> "asyncio.Task[Any] | None":
     return current_task() if _get_running_loop() else None  # a coroutine may be finalized with no loop running
+
+
+def _generator(frame: FrameType | None) -> FrameType | None:
+    """The innermost asynchronous generator that is running this frame."""
+    while frame is not None and not frame.f_code.co_flags & CO_ASYNC_GENERATOR:
+        frame = frame.f_back
+    return frame

@@ -5,6 +5,7 @@ from asyncio import CancelledError
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from opentelemetry import metrics, trace
 
@@ -55,7 +56,7 @@ class Telemetry:
                     self._timeouts.add(1, attributes)
                 self._wait_time.record(clock.now() - began, {**attributes, "aiolocks.outcome": outcome})
                 span.set_attribute("aiolocks.outcome", outcome)
-                aside.run(span.end, time.time_ns())
+                span.end() if _only_batches(span) else aside.run(span.end, time.time_ns())
 
         return end
 
@@ -64,3 +65,9 @@ class Telemetry:
 
     def lost(self, kind: str) -> None:
         self._losses.add(1, self._attributes(kind))
+
+
+def _only_batches(span: Any) -> bool:
+    """Whether its end is known to reach no exporter in this thread. The SDK has no public way to ask."""
+    processors = getattr(getattr(span, "_span_processor", None), "_span_processors", [None])
+    return not span.is_recording() or all(type(each).__name__ == "BatchSpanProcessor" for each in processors)

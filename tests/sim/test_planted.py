@@ -51,7 +51,7 @@ BUGS = {
     "a lost ticket goes at once": (
         Machine._lose,
         "each.since = now",
-        "each.since = -inf; self._look(each, now)",
+        "each.since = -inf; self.deadlines.look(each, now)",
         "exclusion",
     ),
     "an old confirmation admits": (Machine._admit, "timing.FRESH", "inf", "no dead grant"),

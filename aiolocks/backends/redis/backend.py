@@ -27,7 +27,7 @@ from ...core.protocol import (
     Settings,
     Ticket,
     Verb,
-)  # fmt: skip
+)  # fmt: skip  # isort: skip
 from ...errors import BackendError, BackendUnavailable
 from ...tickets import Entry
 from ..wire import Nonsense

@@ -23,7 +23,7 @@ from ...core.protocol import (
     Settings,
     Ticket,
     Verb,
-)  # fmt: skip
+)  # fmt: skip  # isort: skip
 from ...errors import BackendError, BackendUnavailable
 from .backend import MakeNode, RedisBackend
 
