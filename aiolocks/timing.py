@@ -31,6 +31,7 @@ GLANCE = 0.002  # between looks at what another thread, or a closing loop, may b
 
 # Connections
 RETRY = 0.02  # before a step is sent again: soon for a person, seldom for a server
+REFUSED = 0.1  # the same after a refusal, which takes an operator to mend
 NEAR = 0.04  # a round trip that doubles the steps under way: a server applies a few hundred in that time
 FLAPPING = 0.05  # a connection that lasts no longer is not dialled again at once
 REDIAL = 1 / 16  # a share: an outage of a third of a lease leaves a sixth in which to get back

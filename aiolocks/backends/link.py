@@ -6,7 +6,8 @@ import os
 import random
 import socket
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from math import inf
 from typing import Any, Generic, Protocol, TypeVar
@@ -39,6 +40,15 @@ class Connection:
         if self.error is not None:
             raise self._bug or self.error.about(None)
         return reply.result()
+
+    @contextmanager
+    def handshake(self) -> Iterator[None]:
+        """Drop it if what follows fails or is cancelled."""
+        try:
+            yield
+        except BaseException:
+            self.abort()
+            raise
 
     def crash(self, bug: Exception) -> None:
         self._bug = bug  # in a handshake, it is raised there

@@ -222,7 +222,7 @@ class Outbox(Generic[P]):
             else:
                 again.append(ticket)
                 if result is not AGAIN:
-                    lane.paused_until = now + timing.RETRY
+                    lane.paused_until = now + (timing.REFUSED if type(result) is BackendError else timing.RETRY)
                 elif verb == "withdraw":
                     ticket.sends -= 1
                 if result is DEFERRED:

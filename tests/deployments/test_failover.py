@@ -120,3 +120,23 @@ async def test_a_connection_that_ends_while_the_sentinels_are_asked_is_dialled_a
 
     monkeypatch.setattr(SentinelNode, "vouch", vouch)
     assert await is_free(open_client(site.url)) and ended
+
+
+async def test_a_release_that_follows_its_key_to_another_node_outlasts_that_connection(own, open_client):
+    site = await own("cluster")
+    client = open_client(site.url)
+    assert all([await is_free(client, str(number)) for number in range(20)])  # so that it is connected to every node
+    hold = await client.lock("x").acquire()
+    [(source, key)] = [(server, key) for server in site.servers for key in server.admin.keys("*}:x")]
+    target, slot = next(server for server in site.servers if server is not source), key_slot(key.encode())
+    source_id, target_id = (each.admin.execute_command("CLUSTER", "MYID") for each in (source, target))
+    target.admin.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", source_id)
+    source.admin.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", target_id)
+    source.admin.migrate(HOST, target.port, [key], 0, 5000)
+    target.admin.client_pause(60_000, all=False)
+    releasing = asyncio.create_task(hold.release())
+    await eventually(lambda: target.admin.info("clients")["blocked_clients"])
+    target.admin.client_kill_filter(user="default", skipme=True)
+    target.admin.client_unpause()
+    assert await releasing
+    await eventually(lambda: not target.admin.keys("*}:x"))

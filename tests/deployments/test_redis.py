@@ -262,3 +262,15 @@ async def test_a_redlock_try_takes_the_votes_that_it_missed(own, open_client):
         hold = await open_client(site.url, lease=2).lock("x").try_acquire()
     await eventually(lambda: all(server.admin.keys("*:x") for server in site.servers))
     assert await hold.release()
+
+
+async def test_redlock_releases_that_a_dead_server_cannot_answer_hold_up_nothing(own, open_client):
+    site = await own("redlock")
+    client = open_client(site.url)
+    kept, hold = await client.lock("x").acquire(), await client.lock_all(map(str, range(1000))).acquire()
+    await eventually(lambda: all(server.admin.dbsize() > 1001 for server in site.servers))
+    site.servers[0].kill()
+    for server in site.servers[1:3]:  # so that the live servers split evenly on whether each ticket was there
+        server.admin.delete(*server.admin.keys("*}:[0-9]*"))
+    await hold.release()
+    assert await kept.release() and await is_free(open_client(site.url)) and await is_free(client, "y")

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import logging
 import os
 import sqlite3
 import subprocess
@@ -14,6 +15,7 @@ from aiolocks import timing
 from aiolocks.backends import Settings
 from aiolocks.backends.sql import postgres
 from aiolocks.backends.sql.database import Change
+from aiolocks.backends.sql.file import File
 
 from ..helpers import Contention, Holder, enqueue, eventually, is_free, soon
 from ..lab.install import ROOT
@@ -252,3 +254,25 @@ async def test_a_locked_table_piles_up_no_connections(database, open_client):
             <= 2
         )
     assert await is_free(client)
+
+
+@pytest.mark.on("postgres")
+async def test_a_statement_that_fails_at_its_first_use_costs_no_connection(database, open_client, caplog):
+    caplog.set_level(logging.INFO, "aiolocks")
+    client = await open_client(database).__aenter__()
+    async with direct(database) as admin, admin.transaction():
+        await admin.execute("LOCK TABLE aiolocks_tickets")
+        asking = asyncio.create_task(client.inspect("x"))
+        await asyncio.sleep(1)  # past its lock_timeout
+    assert (await soon(asking)).holders == [] and caplog.messages == []
+
+
+async def test_polling_stops_with_the_last_waiter(url, open_client, monkeypatch):
+    client, looks = open_client(url), []
+    async with client.lock("x"):
+        waiter = await enqueue(client, client.lock("x"))
+    assert await (await waiter).release()
+    await asyncio.sleep(0.1)
+    monkeypatch.setattr(File, "may_have_changed", lambda file: looks.append(file))
+    await asyncio.sleep(0.1)
+    assert looks == []

@@ -7,7 +7,7 @@ from kazoo.exceptions import NoAuthError
 
 import aiolocks
 
-from ..helpers import Contention, Holder, enqueue, eventually, is_free, queued, soon
+from ..helpers import Contention, Holder, emptied, enqueue, eventually, is_free, queued, soon
 from ..lab.install import ROOT, classpath
 from ..lab.relay import Relay
 from ..lab.servers import HOST, ZooKeeper, free_port
@@ -142,3 +142,19 @@ async def test_the_end_of_the_sequence_counter_gives_no_two_holders(own, open_cl
         hold = done.result()
     await queued(clients[0], 0)
     assert await hold.release()
+
+
+@pytest.mark.on("zookeeper")
+async def test_many_waiters_give_up_one_by_one_before_their_nodes_have_names(connect, relay):
+    relay.lag = 0.03
+    client = await connect(relay)
+    hold = await client.lock("x").acquire()
+    relay.go_dark()
+    waiters = [asyncio.create_task(client.lock(str(number)).acquire()) for number in range(1500)]
+    await asyncio.sleep(0)
+    for waiter in waiters:
+        waiter.cancel()
+        await asyncio.wait([waiter])
+    relay.restore()
+    assert await hold.release()
+    await emptied(client, 10)

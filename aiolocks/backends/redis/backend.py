@@ -203,6 +203,7 @@ class RedisBackend(Backend):
         if code in ("ASK", "TRYAGAIN") and call.options != ALONE:
             return self._one_by_one(call)
         if code == "ASK" and (wire := (node := self.redirect(call.node, str(reply))).link.get()) is not None:
+            wire.guests.add(slot)
             wire.send(pack(("ASKING",)), ignore)
             return self._call(replace(call, node=node, wire=wire))
         call.done(call.batch, error)

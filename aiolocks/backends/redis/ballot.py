@@ -149,7 +149,7 @@ class Ballot:
         self.held = self.leaving = self.opposed = False
         self.timer: asyncio.TimerHandle | None = None
         self.owed: set[Vote] = set()
-        self.missing = self.removed = 0
+        self.missing = 0
 
     def ask(self, batch: Batch) -> None:
         """Place it, or renew it and try again for the votes that it lacks."""
@@ -165,8 +165,7 @@ class Ballot:
         self.asked, self.leaving, self.moment = [batch], True, self.all.moment()
         self._stop_timer()
         self.owed = {vote for vote in self.votes if vote.leave()}
-        if not self.owed:
-            self._answer(WITHDRAWN)
+        self._count_withdrawals()
 
     def _answer(self, result: Result, vouched: float = inf) -> bool:
         """Answer the steps that were sent by the time that is `vouched` for. Returns whether there were any."""
@@ -197,7 +196,9 @@ class Ballot:
         elif vote.phase != UNWANTED:
             self._lost(vote)
         elif vote in self.owed:
-            self._withdrawn(vote, result is GONE)
+            self.owed.remove(vote)
+            self.missing += result is GONE
+            self._count_withdrawals()
 
     def deferred(self) -> None:
         """Some server will place nothing yet. That is an answer, if a majority has given one."""
@@ -270,13 +271,10 @@ class Ballot:
         elif sum(each.won for each in self.votes) < self.all.majority and not self._answer(GONE):
             self.all.listener.pushed(self.ticket.number, GONE)
 
-    def _withdrawn(self, vote: Vote, missing: bool) -> None:
-        self.owed.remove(vote)
-        self.missing += missing
-        self.removed += not missing
-        if (gone := self.missing > self.all.spare) or self.removed >= self.all.majority or not self.owed:
-            self.owed.clear()  # the slower servers are still asked, but not waited for
-            self._answer(GONE if gone else WITHDRAWN)
+    def _count_withdrawals(self) -> None:
+        if len(self.owed) <= self.all.spare:  # the slower servers are still asked, but may be dead
+            self.owed.clear()
+            self._answer(GONE if self.missing > self.all.spare else WITHDRAWN)
 
     def _replace(self, which: Callable[[Vote], bool]) -> None:
         for index, vote in enumerate(self.votes):

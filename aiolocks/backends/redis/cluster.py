@@ -129,15 +129,12 @@ class ClusterBackend(RedisBackend):
     async def dial(self, attempt: int) -> Resp:
         endpoint = self._known[attempt % len(self._known)]
         wire = await endpoint.open()
-        try:
+        with wire.handshake():
             if wire.hello[b"mode"] != b"cluster":
                 raise BackendError(f"{endpoint} is not part of a cluster; connect with redis://")
             slots = await wire.command("CLUSTER", "SLOTS")
             if not slots:
                 raise BackendUnavailable(f"{endpoint} knows of no assigned slots")
-        except BaseException:
-            wire.abort()
-            raise
         shards = [
             (low, high, [self._node_at((host or b"").decode(), port, endpoint.address) for host, port, *_ in members])
             for low, high, *members in sorted(slots, key=lambda each: each[0])

@@ -65,6 +65,7 @@ class Resp(Wire):
         self.on_push: Callable[[list[bytes]], None] = ignore
         self.hello: dict[bytes, Any] = {}
         self.facts = Facts()
+        self.guests: set[object] = set()  # lanes of other connections that have sent steps here
         self._reader = hiredis.Reader()
 
     def receive(self, data: bytes) -> None:
@@ -83,6 +84,11 @@ class Resp(Wire):
                 self.on_push(reply)
             else:
                 self.answer(reply)
+
+    def shut(self) -> None:
+        super().shut()
+        if self.link is not None and self.guests:
+            self.link.listener.changed(self.guests)
 
     async def command(self, *parts: object) -> Any:
         reply = await self.exchange(pack(parts))
@@ -111,11 +117,8 @@ class Endpoint:
 
     async def open(self) -> Resp:
         wire = await Resp.open(self.address, self._tls())
-        try:
+        with wire.handshake():
             await self._greet(wire)
-        except BaseException:
-            wire.abort()
-            raise
         return wire
 
     def _tls(self) -> ssl.SSLContext | None:

@@ -42,12 +42,9 @@ class Node:
 
     async def dial(self, attempt: int) -> Resp:
         wire = await (await self.locate()).open()
-        try:
+        with wire.handshake():
             await self._learn(wire)
             await self.vouch(wire)
-        except BaseException:
-            wire.abort()
-            raise
         return wire
 
     async def locate(self) -> Endpoint:

@@ -85,7 +85,7 @@ class SqlBackend(Linked[Database]):
     async def _poll(self) -> None:
         while self._queued and (database := self.link.connection) is not None:
             try:
-                await database.changed(clock.now() - self._stirred)
+                await database.changed(self._queued, clock.now() - self._stirred)
                 for key, fence in await database.ask(database.granted, dict(self._queued)) if self._queued else ():
                     self._pushed(key, fence)
             except BackendError:  # renewals meet it too, and report it

@@ -80,8 +80,8 @@ class Database(Connection, ABC):
         """Delete expired rows, which nothing else would if their names are never used again."""
 
     @abstractmethod
-    async def changed(self, quiet: float) -> None:
-        """Return when it is worth polling again; nothing has been granted for `quiet` seconds."""
+    async def changed(self, queued: Keys, quiet: float) -> None:
+        """Return when it is worth polling again, or `queued` is empty. No grant has come for `quiet` seconds."""
 
     async def ask(self, request: Callable[..., None], *arguments: object) -> list[Row]:
         answer: Answer = await self.reply_to(partial(request, *arguments))

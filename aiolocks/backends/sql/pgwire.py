@@ -6,6 +6,7 @@ under way, since the loop may never run again. So the few messages that this tak
 
 import struct
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from ..wire import Nonsense, OnReply, Wire
@@ -31,7 +32,7 @@ class PgWire(Wire):
 
     def __init__(self, where: str) -> None:
         super().__init__(where)
-        self.on_notification: Callable[[str], None] = lambda payload: None
+        self.on_push: Callable[[str, int], None] = lambda ticket, fence: None
         self._input = bytearray()
         self._columns: list[Callable[[bytes], Any]] = []
         self._rows: list[list[Any]] = []
@@ -46,8 +47,8 @@ class PgWire(Wire):
         """Values travel apart from the statement: bytes as they are, and the rest as text. A `name` keeps the plan."""
         parse = b""
         if name not in self._prepared:
-            parse = _message(b"P", b"%b\0%b\0\0\0" % (name, text.encode()))
-            self._prepared |= {name} - {b""}
+            parse = _message(b"C", b"S%b\0" % name) + _message(b"P", b"%b\0%b\0\0\0" % (name, text.encode()))
+            on_reply = partial(self._parsed, name, on_reply)
         count, formats, fields = _SHORT.pack(len(values)), [], list[bytes]()
         for value in values:
             formats.append(b"\0\1" if type(value) is bytes else b"\0\0")
@@ -55,6 +56,11 @@ class PgWire(Wire):
             fields += _INT.pack(len(data)), data
         bind = b"".join([b"\0", name, b"\0", count, *formats, count, *fields, b"\0\1\0\1"])  # rows come in binary
         self.send(parse + _message(b"B", bind) + _RUN, on_reply, now=True)
+
+    def _parsed(self, name: bytes, on_reply: OnReply, reply: object) -> None:
+        if name and isinstance(reply, list):
+            self._prepared.add(name)
+        on_reply(reply)
 
     def receive(self, data: bytes) -> None:
         self._input += data
@@ -92,4 +98,5 @@ class PgWire(Wire):
         elif kind == b"E":
             self._failure = {field[:1]: field[1:] for field in body.decode(errors="replace").split("\0")}
         else:
-            self.on_notification(body[4:].split(b"\0")[1].decode())
+            ticket, fence = body[4:].split(b"\0")[1].split()  # a notification's payload
+            self.on_push(ticket.decode(), int(fence))

@@ -49,8 +49,6 @@ class Postgres(PgWire, Database):
     def __init__(self, where: str, connection: Any, settings: Settings) -> None:
         super().__init__(where)
         self.polls = True
-        self.on_push = lambda ticket, fence: None
-        self.on_notification = lambda payload: self.on_push(payload.split()[0], int(payload.split()[1]))
         self._opener = connection
         self._owner = settings.owner
         self._namespace = settings.namespace.encode()
@@ -72,11 +70,8 @@ class Postgres(PgWire, Database):
         except Exception as cause:  # asyncpg may raise anything of what answers at a wrong address
             raise _translate(where, getattr(cause, "sqlstate", None) or "08", str(cause)) from cause
         database = cls(where, connection, settings)
-        try:
+        with database.handshake():
             await database._greet()
-        except BaseException:
-            database.abort()
-            raise
         return database
 
     async def _greet(self) -> None:
@@ -149,7 +144,7 @@ class Postgres(PgWire, Database):
     def sweep(self, done: Done) -> None:
         self.fetch("postgres_sweep", (), done)
 
-    async def changed(self, quiet: float) -> None:
+    async def changed(self, queued: Keys, quiet: float) -> None:
         # The pause grows slowly, since one waiter's lateness lengthens the pauses of all those behind it.
         await asyncio.sleep(min(timing.FIRST_POOLER_POLL + quiet / 32, timing.LAST_POOLER_POLL))
 

@@ -29,6 +29,7 @@ class Sqlite(Database):
         self._loop = asyncio.get_running_loop()
         # Not a SimpleQueue: in Python 3.11, its `get` waits for ever if a short timeout passes too soon.
         self._jobs: deque[tuple[Callable[[], list[Row]] | None, Done, threading.Event | None]] = deque()
+        self._queued: Keys = {}
         self._bell = threading.Lock()  # released to wake the thread
         self._hurried: threading.Event | None = None  # set once the last hurried job has been run
         threading.Thread(target=self._work, name="aiolocks sqlite", daemon=True).start()
@@ -36,11 +37,8 @@ class Sqlite(Database):
     @classmethod
     async def open(cls, path: str, settings: Settings) -> "Sqlite":
         database = cls(File(path, settings))
-        try:
+        with database.handshake():
             await database.ask(database._submit, list)
-        except BaseException:
-            database.abort()
-            raise
         return database
 
     def _work(self) -> None:
@@ -51,7 +49,7 @@ class Sqlite(Database):
             if watcher is not None and clock.now() >= next_look:
                 pause = min(pause * 1.5, timing.LAST_POLL)
                 next_look = clock.now() + pause
-                if self._look(quiet=pause == timing.LAST_POLL):
+                if not self._queued or self._look(quiet=pause == timing.LAST_POLL):
                     self._answer(watcher, [])
                     watcher = None
             if not self._jobs:
@@ -114,7 +112,8 @@ class Sqlite(Database):
     def sweep(self, done: Done) -> None:
         self._submit(self._file.sweep, done)
 
-    async def changed(self, quiet: float) -> None:
+    async def changed(self, queued: Keys, quiet: float) -> None:
+        self._queued = queued
         await self.ask(self._submit, None)
 
 

@@ -74,6 +74,7 @@ class Channel(Wire):
         self.xid = 0  # of the last request
         self.greeting: Any = None
         self.root_created = 0  # in ms
+        self._after: dict[int, list[Callable[[], None]]] = {}  # by xid
         self._chores: dict[Callable[[Channel], None], None] = {}
         self._input = bytearray()
         self._greeted = False
@@ -126,16 +127,10 @@ class Channel(Wire):
     def after(self, callback: Callable[[], None]) -> None:
         """Call back once every request so far has been answered."""
         self.do_chores()
-        if not self.pending:
-            return callback()
-        last = self.pending[-1]
-
-        def both(reply: object) -> None:
-            last(reply)
-            if self.error is None:
-                callback()
-
-        self.pending[-1] = both
+        if self.pending:
+            self._after.setdefault(self.xid, []).append(callback)
+        else:
+            callback()
 
     async def ask(self, *requests: tuple[Request, str]) -> list[Answer]:
         answers: list[Answer] = []
@@ -149,6 +144,9 @@ class Channel(Wire):
             self.abort(BackendUnavailable(f"{self.where} broke off the session's connection"))
         elif on_answer is not None:
             on_answer(reply[1])
+        for callback in self._after.pop(xid, ()):
+            if self.error is None:
+                callback()
 
     def receive(self, data: bytes) -> None:
         buffer = self._input

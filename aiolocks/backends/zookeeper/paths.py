@@ -9,7 +9,6 @@ from ...core.protocol import Ticket
 from ...tickets import UNLIMITED
 
 LAST_SEQUENCE = 2**31 - 1  # the server's counter sticks here, or goes negative
-UNIQUE = len("_c_") + 36  # this much of our node's name tells it from all others
 
 _MARKERS = {"mutex": "lock-", "write": "__WRIT__", "read": "__READ__"}
 _TICKET = re.compile(r"(?:-limit(\d+))?(?:-lock-|__lock__|__WRIT__|(__READ__|__rlock__))(-?\d+)$")

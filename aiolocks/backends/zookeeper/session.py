@@ -63,7 +63,7 @@ class InSession(Linked[Channel]):
     async def dial(self, attempt: int) -> Channel:
         ensemble, identity = self._ensemble, self._identity
         channel = await Channel.open(ensemble.hosts[attempt % len(ensemble.hosts)], ensemble.tls and ensemble.tls())
-        try:
+        with channel.handshake():
             channel.greeting = await channel.greet(*identity, self.settings.lease)
             if channel.greeting.timeout > 0:
                 if ensemble.digest:
@@ -73,9 +73,6 @@ class InSession(Linked[Channel]):
                 self._identity = (0, b"")
             if channel.greeting.timeout <= 0 or identity != self._identity:
                 raise BackendUnavailable(f"the session on {ensemble.where} has expired")
-        except BaseException:
-            channel.abort()
-            raise
         return channel
 
     async def _find_root(self, channel: Channel) -> int:
