@@ -78,8 +78,10 @@ class Wire(Connection, asyncio.Protocol):
                 self._transport.write(data)
             else:
                 self._output.append(data)
-                if now or len(self._output) == 1:
-                    self.flush() if now else self._loop.call_soon(self.flush)
+                if now:
+                    self.flush()
+                elif len(self._output) == 1 and not self._loop.is_closed():
+                    self._loop.call_soon(self.flush)
             if not self.pending:
                 self.watchdog.start()
             self.pending.append(on_reply)

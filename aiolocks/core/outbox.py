@@ -197,13 +197,14 @@ class Outbox(Generic[P]):
         if isinstance(results, BackendError):
             lane.error, lane.in_doubt, results = results, True, [results] * len(steps)
         else:
+            assert len(results) == len(steps), "a back end owes one result for each step"
             lane.error, lane.heard = None, now
             if now - batch.sent < lane.round_trip:
                 lane.round_trip = now - batch.sent
                 lane.distance = min(1 + lane.round_trip / timing.NEAR, 12)
         news: list[tuple[P, Result]] = []
         again: list[P] = []
-        for (ticket, verb), result in zip(steps.items(), results, strict=True):
+        for (ticket, verb), result in zip(steps.items(), results):  # noqa: B905 (a keyword would cost more)
             if verb == "withdraw" and (result is WITHDRAWN or result is GONE):
                 del lane.tickets[ticket]
                 result = result if ticket.sends == 1 else WITHDRAWN

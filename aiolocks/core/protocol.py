@@ -35,7 +35,7 @@ class Batch:
     connection: Any
     epoch: int  # rises with each new connection of the lane
     in_doubt: bool  # a batch of an earlier epoch went unanswered, and must place nothing after this one
-    hurried: bool  # the loop may never run again, so it must leave the process before `send` returns
+    hurried: bool  # the loop may never run again, so it must leave the process by the next `flush`
     sent: float
 
 
@@ -124,6 +124,9 @@ class Backend(ABC):
     @abstractmethod
     def send(self, batch: Batch) -> None:
         """Start on the batch, without blocking. Every step also drops the dead ahead, and admits whom the rule does."""
+
+    def flush(self) -> None:  # noqa: B027
+        """No more batches come for now, so what `send` has kept back may go."""
 
     @abstractmethod
     async def connect(self) -> None:

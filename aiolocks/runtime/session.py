@@ -51,7 +51,10 @@ class Session:
     def ask(self, name: str, kind: Kind, limit: int, timeout_at: float, patient: bool = True) -> LiveTicket:
         if self.closing is not None:
             raise self.closing.about(name)
-        ticket = self.machine.ask(name, kind, limit, timeout_at, patient, clock.now())
+        machine = self.machine
+        ticket = machine.ask(name, kind, limit, timeout_at, patient, clock.now())
+        if self._turn_coming and len(machine.tickets) == 1 and not machine.woken:  # as the turn's end would, but sooner
+            self._flush()
         self._act()
         return ticket
 
@@ -183,6 +186,7 @@ class Session:
         try:
             for batch in machine.batches(clock.now(), hurried):
                 self.backend.send(batch)
+            self.backend.flush()
         except Exception as bug:
             self.crashed(bug)
         if machine.deadlines.due < self._alarm.due and not self.ended:
@@ -283,6 +287,7 @@ class Session:
             with suppress(RuntimeError):  # a closed loop refuses to dial, or to set a timer
                 for batch in self.machine.batches(now, hurried=True):
                     self.backend.send(batch)
+                self.backend.flush()
             if self.machine.tickets:  # a server that finds the socket closed may drop what it has yet to apply
                 time.sleep(timing.FAREWELL)
             self.disown(reason)

@@ -3,12 +3,12 @@
 import asyncio
 import sys
 import threading
-import weakref
 from asyncio import CancelledError, _get_running_loop, current_task
 from collections.abc import Callable, Coroutine
 from inspect import CO_ASYNC_GENERATOR
 from types import FrameType, MethodType, TracebackType
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 from .. import timing
 from ..core.states import LiveTicket
@@ -127,7 +127,7 @@ class _Exit:
 
     def __get__(self, guard: "Guard | None", kind: object = None) -> Any:
         frame = sys._getframe(1)
-        _coming.block = weakref.ref(block := TaskBlock(True, (frame, frame.f_lasti)))
+        _coming.block = ref(block := TaskBlock(True, (frame, frame.f_lasti)))
         if guard is not None:
             return MethodType(block.exit, guard)
 
@@ -156,8 +156,8 @@ class Guard:
 
     @staticmethod
     def _coming() -> TaskBlock:
-        block, _coming.block, frame = _coming.block(), _nothing, sys._getframe(2)
-        if block is None or block.origin[0] is not frame or block.origin[1] > frame.f_lasti:
+        block, frame = _coming.block(), sys._getframe(2)
+        if block is None or not block.origin or block.origin[0] is not frame or block.origin[1] > frame.f_lasti:
             return TaskBlock(False, _generator(frame))
         block.origin = None
         return block

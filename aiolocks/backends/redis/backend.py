@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import attrgetter
 from typing import Any
 from urllib.parse import quote
 
@@ -36,7 +35,7 @@ from .node import Needs, Node
 
 FOREIGN = "(another library)"
 ALONE = " alone"
-_NAME, _WITHDRAWAL = attrgetter("name"), {"withdraw"}
+_WITHDRAWAL = {"withdraw"}
 WORDS = {0: GONE, -1: BUSY, -2: DEFERRED}  # as in batch.lua
 
 MakeNode = Callable[[Needs], Node]
@@ -49,7 +48,7 @@ class Slot:
 
     def __init__(self, home: str, node: Node | None) -> None:
         self.home = home  # the key of its state
-        self.key_of = f"{home}:".__add__
+        self.prefix = f"{home}:"
         self.node = node
         self.subscribed: Resp | None = None
 
@@ -68,6 +67,7 @@ class Call:
 
 class RedisBackend(Backend):
     mode = "standalone"
+    writes_at_once = True
 
     def __init__(
         self, make_node: MakeNode | None, settings: Settings, listener: Listener, hint: Hint | None = None
@@ -134,23 +134,28 @@ class RedisBackend(Backend):
         self._call(Call(slot.node, wire, batch, batch.steps, options, self.listener.answered))
 
     def _call(self, call: Call) -> None:
-        batch, wire, steps = call.batch, call.wire, call.steps
-        words = [*steps.values(), *[f"{ticket.number}:{ticket.limit}" for ticket in steps]]
+        steps, prefix = call.steps, call.batch.lane.prefix
+        keys = []
+        words: list[str] = [*steps.values()]
+        for ticket in steps:
+            keys.append(prefix + ticket.name)
+            words.append(f"{ticket.number}:{ticket.limit}")
         if self._hint is not None:
             words += map(self._hint, steps, steps.values())
-        command = self._command(batch.lane, [*map(_NAME, steps)], words, call.options, self._owner, batch.epoch)
-        now = not wire.pending or batch.hurried or len(self.slots) == 1  # the calls of many slots share a write
-        wire.send(command, partial(self._replied, call, self._serial), now)
+        command = self._command(call.batch.lane, keys, words, call.options, self._owner, call.batch.epoch)
+        call.wire.send(command, partial(self._replied, call, self._serial), self.writes_at_once)
 
-    def _command(self, slot: Slot, names: list[str], words: list[str], options: str, owner: str, epoch: int) -> bytes:
+    def _command(self, slot: Slot, keys: list[str], words: list[Any], options: str, owner: str, epoch: int) -> bytes:
         """batch.lua names the arguments."""
-        keys = [*map(slot.key_of, names), *names] if self.shared else [*map(slot.key_of, names)]
+        count = len(keys)
+        if self.shared:
+            keys += [key.removeprefix(slot.prefix) for key in keys]
         if options != ALONE:
             keys.append(slot.home)
         self._serial += 1
         return pack((
             "EVALSHA", STEPS.sha, len(keys), *keys,
-            self._serial, slot.home, self._signature, owner, self._lease_ms, epoch, self._options + options, len(names),
+            self._serial, slot.home, self._signature, owner, self._lease_ms, epoch, self._options + options, count,
             *words,
         ))  # fmt: skip
 
@@ -164,7 +169,7 @@ class RedisBackend(Backend):
 
     def _report(self, call: Call, reply: Any) -> None:
         results: list[Result] = []
-        for verb, result in zip(call.steps.values(), reply[1], strict=True):
+        for verb, result in zip(call.steps.values(), reply[1]):  # noqa: B905 (the outbox counts them)
             if verb == "withdraw":
                 results.append(WITHDRAWN if result else GONE)
             elif type(result) is list:
@@ -264,7 +269,8 @@ class RedisBackend(Backend):
             if asking:
                 wire.send(pack(("ASKING",)), ignore)
             options = "" if self._hint else ALONE  # in a quorum, whom it admits needs a fence
-            reply = await wire.exchange(self._command(slot, [name] * len(arguments), words, options, "", 0))
+            keys = [slot.prefix + name] * len(arguments)
+            reply = await wire.exchange(self._command(slot, keys, words, options, "", 0))
             if isinstance(reply, ReplyError) and str(reply).startswith("NOSCRIPT"):
                 await wire.command("SCRIPT", "LOAD", STEPS.source)
             return reply

@@ -9,13 +9,12 @@ local mine = ARGV[3] -- ":<owner>:<label>", which ends each of the caller's tick
 local owner = ARGV[4] -- ends in "-<lease in ms>"; empty if the steps concern no ticket of the caller's
 local lease = ARGV[5] -- ms
 local epoch = ARGV[6] -- of the caller's connection
-local options = ARGV[7] -- words, which `has` finds
+local options = ARGV[7] -- words
 local count = tonumber(ARGV[8]) -- of steps
 local VERBS = 8 -- after this come a verb for each step, then an argument for each, then in a quorum a hint for each
 
-local function has(option) return options:find(option, 1, true) end
-local shared = options ~= '' and has('shared') -- with other libraries, through a gate under the plain name
-local quorum = options ~= '' and has('quorum') -- this is one of Redlock's servers
+local shared = options ~= '' and options:find('shared') -- with other libraries, through a gate under the plain name
+local quorum = options ~= '' and options:find('quorum') -- this is one of Redlock's servers
 -- The others: `alone`, without the state, while a slot moves; and those that guards.lua explains.
 
 -- A step's result is a holder's fence; a waiter's {fence, ms until it should look again, number ahead}; or:

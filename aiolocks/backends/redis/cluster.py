@@ -38,6 +38,7 @@ class ClusterBackend(RedisBackend):
     """It owns a link of its own, which fetches the slot map from one node after another."""
 
     mode = "cluster"
+    writes_at_once = False  # the calls of many slots share a write
     early = 1000  # a few steps would be spread over as many calls
 
     def __init__(self, seeds: list[Endpoint], remap: Remap, settings: Settings, listener: Listener) -> None:
@@ -61,6 +62,11 @@ class ClusterBackend(RedisBackend):
         if (wire := super().connection(lane)) is None and (lane.node is None or lane.node.link.error is not None):
             self.reroute()
         return wire
+
+    def flush(self) -> None:
+        for node in self.nodes.values():
+            if node.link.connection is not None:
+                node.link.connection.flush()
 
     def _owner_of(self, tag: str) -> Node | None:
         slot = key_slot(tag.encode())

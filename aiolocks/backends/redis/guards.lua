@@ -17,7 +17,7 @@ local function guards()
   local lease = tonumber(lease)
 
   -- A request on a dropped connection can still arrive. The first batch on the next one shuts it out.
-  if has('in_doubt') then
+  if options:find('in_doubt') then
     local fields = call('HGETALL', home)
     for i = 1, #fields, 2 do
       local ends = fields[i + 1]:match('^%d+ (%d+)$')
@@ -31,7 +31,7 @@ local function guards()
   -- After an empty restart, holders need a moment to reconnect and hear. Without INFO, the only
   -- sign of one is that the state has gone.
   local opens = tonumber(options:match('opens=(%d+)')) or 0
-  if has('blind') then
+  if options:find('blind') then
     local born = call('HMGET', home, 'born')[1]
     if not born then
       born = state[1] and '0' or format('%d', now)
@@ -40,7 +40,7 @@ local function guards()
     opens = born + 1200
   end
   local early = now < opens and DEFERRED
-  if not has('info') then return early, early end
+  if not options:find('info') then return early, early end
 
   local report = call('INFO', 'memory', 'stats', 'replication')
   local function info(field)
@@ -59,7 +59,7 @@ local function guards()
   local last = call('HMGET', home, 'evicted', 'evicted_at')
   local seen = last[1] == evicted and tonumber(last[2]) or now
   if now - seen > 3600000 then return end
-  local others = has('has_held')
+  local others = options:find('has_held')
   for _, channel in ipairs(call('PUBSUB', 'SHARDCHANNELS', home .. ':*')) do
     lease = math.max(lease, tonumber(channel:match('%-(%d+)$')) or 0)
     others = others or channel ~= home .. ':' .. owner

@@ -24,6 +24,7 @@ class RedlockBackend(Backend):
     def __init__(self, nodes: list[MakeNode], settings: Settings, listener: Listener) -> None:
         super().__init__(settings, listener)
         self._all = Electorate(nodes, settings, listener)
+        self._hurried = False
         self._ballots: dict[Ticket, Ballot] = {}
         self._tickets: Counter[str] = Counter()  # by name
         self._held_back: dict[Ballot, Batch] = {}
@@ -33,6 +34,7 @@ class RedlockBackend(Backend):
 
     def send(self, batch: Batch) -> None:
         [(ticket, verb)] = batch.steps.items()
+        self._hurried |= batch.hurried
         if verb == "withdraw":
             self._withdraw(ticket, batch)
         elif ballot := self._ballots.get(ticket):
@@ -46,10 +48,11 @@ class RedlockBackend(Backend):
                 if not self._held_back:
                     self._all.loop.call_later(timing.HOLD_BACK, self._place_held_back)
                 self._held_back[ballot] = batch
-        alone = len(self._ballots) == (verb != "withdraw")
-        if batch.hurried or alone or self._all.outbox.fresh >= self.early * len(self._all.lanes):
-            self._all.send(batch.hurried)
-        self._all.send_soon()
+
+    def flush(self) -> None:
+        if self._all.outbox.pending:
+            self._all.send(self._hurried)
+        self._hurried = False
 
     def _withdraw(self, ticket: Ticket, batch: Batch) -> None:
         if (ballot := self._ballots.pop(ticket, None)) is None:

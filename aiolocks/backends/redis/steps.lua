@@ -2,7 +2,7 @@
 -- The verbs place, try, renew and withdraw take "<number>:<limit>"; list takes a count, and evict a whole ticket.
 
 local queue, refusal, refusal_if_free
-if options ~= '' and not has('alone') then
+if options ~= '' and not options:find('alone') then
   load_state()
   refusal, refusal_if_free = guards()
 end

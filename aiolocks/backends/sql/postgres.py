@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ... import timing
-from ...core.protocol import Settings, Target
+from ...core.protocol import Backend, Settings, Target
 from ...errors import BackendError, BackendUnavailable
 from .. import urls
 from .backend import SqlBackend
@@ -156,7 +156,7 @@ class Postgres(PgWire, Database):
 
 
 class PostgresBackend(SqlBackend):
-    early, window = 32, 2  # the server works on one batch while we read the answer to another
+    early, window = Backend.early, 2  # the server works on one batch while we read the answer to another
 
 
 def parse(url: str, namespace: str) -> Target:
