@@ -16,7 +16,7 @@ demo-servers: .venv/with-postgres
 test: lint
 	$(RUN) tests.lab.install
 	$(RUN) pytest -q -n 8 --dist worksteal -m "not heavy"
-	$(RUN) pytest -q -n 2 --dist worksteal -m heavy --durations 12
+	$(RUN) pytest -q -n 2 --dist worksteal -m heavy
 	$(RUN) tests.lab.other_python
 
 lint: .venv/with-test

@@ -17,7 +17,7 @@ class Deadlines:
         self.due = self.young_until = inf
         self.young: dict[LiveTicket, None] = {}
         self._tickets = tickets
-        self._heap: list[tuple[float, int]] = []  # an entry counts only if it is its ticket's `look_at`
+        self.heap: list[tuple[float, int]] = []  # an entry counts only if it is its ticket's `look_at`
 
     def by(self, when: float) -> None:
         self.due = min(self.due, when)
@@ -25,12 +25,12 @@ class Deadlines:
     def look(self, ticket: LiveTicket, when: float) -> None:
         if when < ticket.look_at and (when < self.young_until or ticket not in self.young):
             ticket.look_at = when
-            heappush(self._heap, (when, ticket.number))
+            heappush(self.heap, (when, ticket.number))
             if when < self.due:
                 self.due = when
-            if len(self._heap) > 4 * len(self._tickets) + 200:
-                self._heap[:] = [(each.look_at, each.number) for each in self._tickets.values() if each.look_at < inf]
-                heapify(self._heap)
+            if len(self.heap) > 4 * len(self._tickets) + 200:
+                self.heap[:] = [(each.look_at, each.number) for each in self._tickets.values() if each.look_at < inf]
+                heapify(self.heap)
 
     def passed(self, now: float) -> Iterator[LiveTicket]:
         """The tickets to look at now, each of which then needs its next `look`."""
@@ -38,7 +38,7 @@ class Deadlines:
             young, self.young, self.young_until = self.young, {}, inf
             for each in young:
                 self.look(each, now)
-        heap, left = self._heap, MOST_LOOKS
+        heap, left = self.heap, MOST_LOOKS
         while heap and heap[0][0] <= now and (left := left - 1):
             when, number = heappop(heap)
             if (ticket := self._tickets.get(number)) is not None and ticket.look_at == when:

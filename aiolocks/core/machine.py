@@ -298,6 +298,8 @@ class Machine:
         self.woken.append(ticket)
         del self.tickets[ticket.number]
         self.deadlines.young.pop(ticket, None)
+        if not self.tickets:
+            self.deadlines.heap.clear()
 
     # Time
 

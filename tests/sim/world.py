@@ -39,7 +39,7 @@ class Process(asyncio.AbstractEventLoop):
         self.offset = world.rng.uniform(0, 1000)
         self.stopped_until = -inf
         self.slept = self.lag = 0.0  # the second is how long each turn of its loop takes
-        self.ready = deque()
+        self.ready, self.tasks = deque(), {}
         self.has_turn = False
         world.processes.append(self)
 
@@ -56,6 +56,8 @@ class Process(asyncio.AbstractEventLoop):
         self.slept += seconds if suspended else 0
 
     def call_soon(self, callback, *arguments, context=None):
+        if isinstance(task := getattr(callback, "__self__", None), asyncio.Task):
+            self.tasks[task] = None
         self.wake(handle := Handle(callback, arguments, context))
         return handle
 
@@ -180,7 +182,7 @@ class World:
         """Unwind what still runs, now and not in some later collection."""
         for process in self.processes:
             self.running = process
-            for task in asyncio.all_tasks(process):
+            for task in [task for task in process.tasks if not task.done()]:
                 task._log_destroy_pending = False
                 with contextlib.suppress(RuntimeError):  # anyio finds no loop running
                     task.get_coro().close()
