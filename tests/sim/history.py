@@ -134,8 +134,9 @@ class History:
             if rng.random() < 0.1:
                 raise KeyError
         except asyncio.CancelledError:
+            body.cancelled = True
             if body.hold.lost:
-                await asyncio.sleep(lease / 30 if not body.member.closed else 0.01)  # closing allows less
+                await asyncio.sleep(lease / 30)  # clean-up takes time
             raise
         finally:
             if not self.world.over:
@@ -191,7 +192,7 @@ def kill(history, member, seconds):
 
 
 def close(history, member, seconds):
-    member.closed = True
+    member.closed = member.closed or history.world.now
     member.process.create_task(member.client.aclose())
     return 0
 

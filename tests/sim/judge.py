@@ -16,6 +16,7 @@ class Body:
     limit: int
     interruptible: bool
     ends_by: float  # max_hold, on its process's clock
+    cancelled: bool = False
     overdue: float | None = None  # since when it should have known of a loss
 
 
@@ -78,6 +79,8 @@ class Judge:
         """A fence covers one that the server dropped, or that is lost and cannot be stopped."""
         if ticket in self.server.dropped or body.member.dead:
             return True
+        if body.member.closed and body.cancelled and self.world.now > body.member.closed + 0.39:
+            return True  # closing waits no longer for clean-up
         clock = body.member.process.clock()
         lost = clock > min(body.ends_by, body.hold._session.backend.trusted[ticket]) or ticket.reason is not None
         return lost and (self.stood_still(body.member) or not body.interruptible)

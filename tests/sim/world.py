@@ -12,7 +12,7 @@ from math import inf
 from unittest import mock
 
 from aiolocks import clock
-from aiolocks.runtime import alarm
+from aiolocks.runtime import alarm, sessions
 
 EPSILON = 1e-9  # so that rounding never rings a timer early
 
@@ -180,6 +180,8 @@ class World:
 
     def _bury(self):
         """Unwind what still runs, now and not in some later collection."""
+        for session in [each for each in sessions._all if each.loop in self.processes]:
+            session.disown("the world has ended")
         for process in self.processes:
             self.running = process
             for task in [task for task in process.tasks if not task.done()]:
