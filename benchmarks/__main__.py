@@ -13,7 +13,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="A part run on every site is published.")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--sites", nargs="+", choices=[*PEERS, "memory"])
-    parser.add_argument("--seconds", type=float, default=1.5)
+    parser.add_argument("--seconds", type=float, default=1)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", choices=release.WORKLOADS, help="for the part `release`")
     options = parser.parse_args()
