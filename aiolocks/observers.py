@@ -44,7 +44,8 @@ class _Aside:
                 try:
                     self._calls.popleft()()
                 except BaseException:
-                    traceback.print_exc()  # as logging does with a handler's error
+                    with suppress(Exception):  # standard error may be closed
+                        traceback.print_exc()  # as logging does with a handler's error
             self._working.release()
             if not (self._calls and self._working.acquire(blocking=False)):
                 return

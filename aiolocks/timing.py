@@ -1,4 +1,4 @@
-"""Every span of time that aiolocks chooses, with its reason. Shares are of a lease; the rest are seconds."""
+"""Every span of time that the library chooses, with its reason. Shares are of a lease; the rest are seconds."""
 
 # Shares, on which safety rests
 RENEWAL = 1 / 3  # between renewals, so that one can be lost to an outage of this length
