@@ -3,7 +3,7 @@
 import logging
 from asyncio import TimerHandle
 from collections.abc import Callable, Hashable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any
 
 from .. import clock, timing
@@ -103,6 +103,7 @@ def warn_if_spawned_inside(
     while block is not None:
         for name in names if block.is_open and block.owner is not owner else ():
             if (block.owner, name) in session.owned:
-                return session.loop.call_later(timing.CHILD_WARNING, warn, block, name)
+                # A cancelled timer stays in the loop for a while, and would keep its context, with the block.
+                return session.loop.call_later(timing.CHILD_WARNING, warn, block, name, context=Context())
         block = block.outer
     return None
