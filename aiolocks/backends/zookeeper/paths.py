@@ -48,7 +48,7 @@ def child_prefix(owner: str, ticket: Ticket) -> str:
     return f"_c_{owner[:8]}-{owner[8:12]}-{owner[12:16]}-{owner[16:]}-{ticket.number:012x}-{marker}"
 
 
-@lru_cache(maxsize=384)  # a busy queue is listed again and again
+@lru_cache(maxsize=256)  # a busy queue is listed again and again
 def place(child: str) -> Place | None:
     found = _TICKET.search(child)
     if found is None:
