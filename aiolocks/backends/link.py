@@ -21,6 +21,8 @@ from .watchdog import Watchdog
 
 
 class Connection:
+    kept_for = 0.0  # seconds of silence through which it may yet recover, while another is dialled
+
     def __init__(self) -> None:
         self.error: BackendError | None = None  # why it has ended
         self.watchdog: Watchdog | None = None  # if it can go dark
@@ -49,6 +51,14 @@ class Connection:
         except BaseException:
             self.abort()
             raise
+
+    def silence(self) -> float:
+        """For how long it has been of no use, or 0."""
+        return self.watchdog.silence() if self.watchdog else 0
+
+    def doubt(self, error: BackendError) -> None:
+        """It is silent."""
+        self.abort(error) if self.link is None else self.link.doubt(self, error)
 
     def crash(self, bug: Exception) -> None:
         self._bug = bug  # in a handshake, it is raised there
@@ -132,17 +142,15 @@ class Link(Generic[C]):
             self._start_dialling()
         return self.connection
 
-    def doubt(self) -> bool:
-        """The connection is silent. Dial another, and say whether to keep it meanwhile, in case it answers first."""
-        if self.silence() > timing.DOUBT * self._dialler.lease:
-            return False
-        self.error = self._silence()
+    def doubt(self, connection: C, error: BackendError) -> None:
+        """Dial another, and for a while keep this one, in case it answers first."""
+        if connection.silence() > min(connection.kept_for, timing.DOUBT * self._dialler.lease):
+            return connection.abort(error)
+        self.error = error
         self._start_dialling()
-        return True
 
     def silence(self) -> float:
-        """For how long a doubted connection has been silent, or 0."""
-        return self.connection.watchdog.silence() if self.connection and self.connection.watchdog else 0
+        return self.connection.silence() if self.connection else 0
 
     def patience(self) -> Patience | None:
         """That of the calling `dial`, for a long handshake to renew as the server answers each step."""

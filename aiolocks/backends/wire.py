@@ -41,7 +41,6 @@ class Wire(Connection, asyncio.Protocol):
     """Writes go out from plain calls and loop callbacks: there is no writer task to cancel."""
 
     watchdog: Watchdog
-    scarce = False  # the server may have no room for another, so a silent one is kept until another stands
 
     def __init__(self, where: str) -> None:
         super().__init__()
@@ -130,8 +129,7 @@ class Wire(Connection, asyncio.Protocol):
         self._fail(f"{self.where} closed the connection{f' ({cause})' if cause else ''}", cause)
 
     def _dark(self) -> None:
-        if not (self.scarce and self.link is not None and self.link.doubt()):
-            self._fail(f"no answer from {self.where}")
+        self.doubt(BackendUnavailable(f"no answer from {self.where}"))
 
     def _fail(self, message: str, cause: Exception | None = None) -> None:
         error = BackendUnavailable(message)

@@ -88,6 +88,28 @@ async def test_a_grant_waits_for_the_replica(own, open_client, user, binary):
     assert await is_free(client)
 
 
+@pytest.mark.parametrize("stalls", ["primary", "replica"])
+async def test_a_stall_is_over_as_soon_as_the_old_connection_answers(own, open_client, stalls):
+    """On a slow link, a new one's handshake may take what is left of a short lease. Here it takes for ever."""
+    site, dialled = await own("sentinel"), []
+    primary, replica = site.servers
+    await acknowledged(primary)
+    async with await asyncio.start_server(lambda _, writer: dialled.append(writer), HOST) as silent:
+        with Relay(site) as relay:
+            client = open_client(relay.url)
+            assert await is_free(client)
+            relay.lead_to(primary.port, silent.sockets[0].getsockname()[1])
+            (stalled := primary if stalls == "primary" else replica).pause()
+            taking = asyncio.create_task(client.lock("x").acquire())
+            await eventually(lambda: dialled)
+            assert not taking.done()
+            stalled.resume()
+            assert await (await soon(taking)).release()
+            await client.aclose()
+        for writer in dialled:
+            writer.close()
+
+
 async def test_a_replica_that_joins_later_is_waited_for(own, open_client):
     primary = await own(Redis())
     client = open_client(primary.url)

@@ -60,9 +60,9 @@ class ClusterBackend(RedisBackend):
         return self._by_tag.get(tag) or self._by_tag.setdefault(tag, self.add_slot(tag, self._owner_of(tag)))
 
     def connection(self, lane: Slot) -> Resp | None:
-        if (wire := super().connection(lane)) is None and (lane.node is None or lane.node.link.error is not None):
+        if lane.node is None or lane.node.link.error is not None:
             self.reroute()
-        return wire
+        return super().connection(lane)
 
     def flush(self) -> None:
         for node in self.nodes.values():

@@ -4,11 +4,13 @@ import asyncio
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 import hiredis
 from hiredis import PushNotification, ReplyError
 
+from ... import clock, timing
 from ...errors import BackendError, BackendUnavailable
 from ..wire import Nonsense, Wire
 
@@ -65,6 +67,8 @@ class Facts:
 
 
 class Resp(Wire):
+    kept_for = timing.KEPT
+
     def __init__(self, where: str) -> None:
         super().__init__(where)
         self.on_push: Callable[[list[bytes]], None] = ignore
@@ -73,7 +77,11 @@ class Resp(Wire):
         self.place = ""  # "<the run's id>/<database>"
         self.facts = Facts()
         self.guests: set[object] = set()  # lanes of other connections that have sent steps here
+        self.short_since = inf  # when the first of the WAITs that too few replicas have answered was sent
         self._reader = hiredis.Reader()
+
+    def silence(self) -> float:
+        return max(super().silence(), clock.now() - self.short_since)
 
     def take_over(self, writer: asyncio.StreamWriter) -> None:
         self._writer = writer  # which closes its transport when it is collected

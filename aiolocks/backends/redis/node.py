@@ -52,6 +52,8 @@ class Node:
     async def dial(self, attempt: int) -> Resp:
         wire = await (await self.locate()).open()
         with wire.handshake():
+            if patience := self.link.patience():
+                patience.renew()
             await self._learn(wire)
             await self.vouch(wire)
         return wire
@@ -154,7 +156,8 @@ class Node:
         """Call `report` once every replica has what `wire` has written so far.
 
         One is not enough: while Sentinel promotes the first replica, the second still follows the
-        old primary. If one falls behind, the next handshake decides how many to go on with.
+        old primary. If one falls behind, a new handshake decides how many to go on with, unless it
+        catches up first.
         """
         facts = wire.facts
         if digest:
@@ -190,10 +193,13 @@ class Node:
             self.complaint = BackendUnavailable(
                 f"only {count} of the {facts.replicas} replicas of {wire.where} acknowledged a write"
             )
-            return wire.abort(self.complaint)
+            wire.short_since = min(wire.short_since, clock.now() - wire.watchdog.patience)
+            self._unconfirmed[:0] = reports
+            self._wait(wire)
+            return wire.doubt(self.complaint)
         self.complaint = None
-        if count > facts.replicas:
-            facts.replicas, self._shortfall = count, None
+        if count > facts.replicas or wire.short_since < inf:
+            facts.replicas, self._shortfall, wire.short_since = count, None, inf
         self._wait(wire)
         for report in reports:
             report()

@@ -110,7 +110,7 @@ class _Opener(Connection):
 
 
 class MySql(MyWire, Served):
-    polls = scarce = True
+    polls = True
 
     def __init__(self, where: str, opener: Any, settings: Settings) -> None:
         super().__init__(where, old_eof=not opener._deprecate_eof)

@@ -51,8 +51,6 @@ def _call(function: str, count: int) -> str:
 
 
 class Postgres(PgWire, Served):
-    scarce = True
-
     def __init__(self, where: str, connection: Any, settings: Settings, choice: Choice) -> None:
         super().__init__(where)
         self.polls = True

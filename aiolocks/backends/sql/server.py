@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
+from math import inf
 from typing import Any
 
 from ... import timing
@@ -17,6 +18,7 @@ from .database import Answer, Change, Database
 
 
 class Served(Database, ABC):
+    kept_for = inf  # the server may have no room for another
     run_met = ""  # the server's run at the handshake
     _at_home = False  # it has seen a record here, and the server cannot have changed since
     _mending: asyncio.Task[None] | None = None
