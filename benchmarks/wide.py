@@ -70,6 +70,8 @@ async def _in_one_process(site, seconds):
         for size in (100, 10_000):
             lock = client.lock_all(map(str, range(size)))
             figures[f"lock_all of {size:,}, in names"] = await rate(partial(through, lock), 1, seconds, size)
+        while await client.names():  # an exit waits less than a second for its withdrawals
+            await asyncio.sleep(0.1)
         await asyncio.sleep(3 * (site.name == "zookeeper"))  # while it removes the idle paths
         for title, make in {
             "200 tasks on a semaphore of 20": lambda: client.semaphore("x", 20),

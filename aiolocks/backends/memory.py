@@ -152,6 +152,8 @@ def _opened(key: Key) -> Iterator[_Queue]:
 
 
 class MemoryBackend(Backend):
+    weight = 4  # the server's work is done on the loop too
+
     def __init__(self, url: str, settings: Settings, listener: Listener) -> None:
         super().__init__(settings, listener)
         self._scope = (url, settings.namespace)

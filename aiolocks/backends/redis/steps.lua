@@ -85,14 +85,14 @@ local function place(key, gate, ticket, hint, patient)
   return result
 end
 
--- The steps that concern no ticket of the caller's. Those of one call are all on one queue.
-local function ask(key, gate, verb, argument, is_last)
+-- The steps that concern no ticket of the caller's.
+local function ask(key, gate, verb, argument)
   if verb == 'revoke' then
     revoke(key, argument)
   elseif verb == 'evict' then
     if remove(key, argument) then tell(argument, GONE) else remove(key, revoked(argument)) end
   end
-  if verb ~= 'list' then return is_last and settle(key, gate) or 0 end
+  if verb ~= 'list' then return 0 end
   -- A list: whether another library holds it, the time, and then for each ticket its id, its fence and its note.
   local found = {select(2, settle(key, gate)) and 1 or 0, clock}
   for _, members in ipairs({range(key, '(0', '-inf', argument, true), range(key, '1e14', '+inf', argument)}) do
@@ -105,9 +105,10 @@ local function ask(key, gate, verb, argument, is_last)
   return found
 end
 
-local last_given, last_withdrawn = fence, {} -- the second by key. A batch has no other steps among its withdrawals
+local last_given, last_removal = fence, {} -- the second by key. A batch has no other steps among its removals
 for _, i in ipairs(rest or {}) do
-  if ARGV[STEPS + 2 * i] == 'withdraw' then last_withdrawn[KEYS[i]] = i end
+  local verb = ARGV[STEPS + 2 * i]
+  if verb == 'withdraw' or verb == 'evict' or verb == 'revoke' then last_removal[KEYS[i]] = i end
 end
 for _, i in ipairs(rest or {}) do
   local key, gate, verb, argument = KEYS[i], shared and KEYS[count + i], ARGV[STEPS + 2 * i], ARGV[STEPS + 2 * i + 1]
@@ -123,14 +124,14 @@ for _, i in ipairs(rest or {}) do
   if not renews then mend(key, gate, (results[i] or 0) > 0) end
   if verb == 'withdraw' then
     if (results[i] or 0) == 0 then results[i] = withdraw(key, ticket) elseif not alone then call('HDEL', home, ticket) end
-    if i == last_withdrawn[key] then settle(key, gate, hint, true) end
   elseif verb == 'place' or verb == 'try' then
     results[i] = stale and AGAIN or place(key, gate, ticket, hint, verb == 'place')
   elseif renews then
     results[i] = (verb == 'renew' and renew or reclaim)(key, gate, ticket, hint, claim)
   else
-    results[i] = ask(key, gate, verb, argument, i == count)
+    results[i] = ask(key, gate, verb, argument)
   end
+  if i == last_removal[key] then settle(key, gate, hint, true) end
 end
 if not alone then
   for key, last in pairs(ends) do keep(key, last) end
