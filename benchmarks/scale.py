@@ -42,18 +42,18 @@ async def _hand_over(site):
 
 
 async def _many_clients(site):
-    """Each has 64 waiters on one name, and their tickets are interleaved. No round of renewal falls among the turns."""
+    """Each has waiters on one name, and their tickets are interleaved. No round of renewal falls among the turns."""
 
-    async def rates(count, stretches):
+    async def rates(count, waiters, stretches):
         async def take(client):
-            async with client.lock(f"crowd{count}"):
+            async with client.lock(f"crowd{count}x{waiters}"):
                 entries.append(perf_counter())
 
         entries, tasks = [], []
         async with contextlib.AsyncExitStack() as stack:
             clients = [await stack.enter_async_context(aiolocks.connect(site.url, lease=60)) for _ in range(count)]
-            gate = await asyncio.create_task(clients[0].lock(f"crowd{count}").acquire())
-            for _ in range(64):
+            gate = await asyncio.create_task(clients[0].lock(f"crowd{count}x{waiters}").acquire())
+            for _ in range(waiters):
                 tasks += [asyncio.create_task(take(client)) for client in clients]
                 await asyncio.sleep(0.001)
                 # Each is answered after its client's placing, so no two placings share a batch and queue together.
@@ -67,10 +67,11 @@ async def _many_clients(site):
             await asyncio.wait(tasks)
         return [f"{(len(each) - 1) / (each[-1] - each[0]) if each[1:] else 0:,.0f}" for each in turns]
 
-    [few], [many, later] = await rates(8, 1), await rates(80, 2)
+    [few], [thin], [many, later] = await rates(8, 64, 1), await rates(80, 6, 1), await rates(80, 64, 2)
     return {
         "hand-overs a second, 8 clients of 64 waiters": few,
-        "the same, 80 clients": many,
+        "the same, 80 clients of 6": thin,
+        "the same, 80 clients of 64": many,
         "the same, their next 400 turns": later,
     }
 

@@ -6,6 +6,7 @@ import time
 import pytest
 
 import aiolocks
+from aiolocks.core.outbox import Outbox
 
 from .helpers import Holder, emptied, enqueue, is_free, queued, soon
 
@@ -117,6 +118,18 @@ async def test_every_kind_stays_with_its_own_share(connect):
 
 
 @pytest.mark.on("memory")
+@pytest.mark.on("memory")
+async def test_holders_that_leave_together_alert_a_waiter_once(connect, monkeypatch):
+    client, rival, alerts = await connect(), await connect(), []
+    lock = client.rwlock("x", min_hold=0.5).read
+    holds = await asyncio.gather(*(lock.acquire() for _ in range(20)))
+    waiter = await enqueue(rival, rival.lock("x"))
+    pushed = Outbox.pushed
+    monkeypatch.setattr(Outbox, "pushed", lambda *news: alerts.append(news) or pushed(*news))
+    await asyncio.gather(*(hold.release() for hold in holds))
+    assert await (await soon(waiter)).release() and 1 <= len(alerts) <= 2  # the second is its grant
+
+
 async def test_lock_all_keeps_no_name_that_it_took_on_the_way(connect):
     client = await connect()
     async with client.lock("b"):

@@ -172,13 +172,13 @@ class MemoryBackend(Backend):
         if _outages and self._scope in _outages:
             self.listener.failed(_outage())
         with _mutex:
-            now = clock.now()
-            results = [self._apply(ticket, verb, now) for ticket, verb in batch.steps.items()]
+            now, nudged = clock.now(), set[str]()
+            results = [self._apply(ticket, verb, now, nudged) for ticket, verb in batch.steps.items()]
             while _stays and _stays[0][0] <= now:
                 _store(key := heappop(_stays)[1], _settled(key, now), now)
         self.listener.answered(batch, results)
 
-    def _apply(self, ticket: Ticket, verb: str, now: float) -> Result:
+    def _apply(self, ticket: Ticket, verb: str, now: float, nudged: set[str]) -> Result:
         queue, details = _settled(key := (self._scope, ticket.name), now), ticket.details
         row = queue.holders.get(ticket) or queue.waiters.get(ticket)
         if row is None and verb in ("place", "try"):
@@ -189,8 +189,9 @@ class MemoryBackend(Backend):
         if verb == "withdraw" and row is not None and not row.revoked and details.stays > now:
             row.owner, row.deadline, queue.soonest = None, details.stays, min(queue.soonest, details.stays)
             heappush(_stays, (row.deadline, key))
-            for waiter, its in queue.waiters.items():
+            for waiter, its in () if ticket.name in nudged else queue.waiters.items():
                 its.tell(waiter, AGAIN)
+            nudged.add(ticket.name)
         elif verb == "withdraw":
             queue.remove(ticket)
         _store(key, queue, now, ticket)

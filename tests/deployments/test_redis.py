@@ -273,6 +273,10 @@ async def test_a_batch_weighs_the_holders_of_several_permits_once(own, open_clie
     holds += await asyncio.gather(*(lock.acquire() for lock in locks * 300))
     await asyncio.gather(*(hold.release() for hold in holds))
     assert server.admin.info("commandstats")["cmdstat_zcount"]["calls"] < 300  # each weighing makes two
+    holds = await asyncio.gather(*(locks[0].acquire() for _ in range(300)))
+    server.admin.config_resetstat()
+    assert await open_client(server.url).force_release("x", at_once=True) == len(holds)
+    assert server.admin.info("commandstats")["cmdstat_zcount"]["calls"] < 300
 
 
 async def test_a_batch_of_stays_tells_each_waiter_once(own, open_client):

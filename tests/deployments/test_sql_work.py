@@ -59,23 +59,32 @@ class Stepper:
             return await self.database.ask(self.database.fetch, text, ())
         return await self.database.ask(self.database.run, text, ())
 
-    async def work(self, limit):
-        """Of ten cycles: the instructions of SQLite with a poll, or the blocks and index entries of PostgreSQL."""
+    async def cost(self, job):
+        """The instructions of SQLite, or the blocks and index entries of PostgreSQL."""
         database, calls = self.database, []
         if isinstance(database, Sqlite):
             database._file._connection.set_progress_handler(partial(calls.append, 1), 10)
-            for _ in range(10):
-                await self.cycle(limit)
-                await database.ask(database.granted, dict.fromkeys(list(self.tickets)[1:] * (limit == 1), self.name))
+            await job
             database._file._connection.set_progress_handler(None, 0)
             return len(calls)
         await self.query("BEGIN")
         [[before]] = await self.query(READ)
-        for _ in range(10):
-            await self.cycle(limit)
+        await job
         [[after]] = await self.query(READ)
         await self.query("COMMIT")
         return after - before
+
+    async def work(self, limit):
+        """The cost of ten cycles, on SQLite each with a poll."""
+
+        async def cycles():
+            for _ in range(10):
+                await self.cycle(limit)
+                if isinstance(self.database, Sqlite):
+                    waiters = dict.fromkeys(list(self.tickets)[1:] * (limit == 1), self.name)
+                    await self.database.ask(self.database.granted, waiters)
+
+        return await self.cost(cycles())
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +128,18 @@ async def test_a_step_does_not_read_the_whole_queue(stepper, crowd):
         await stepper.cycle(limit)
         work.append(await stepper.work(limit))
     assert 0 < work[1] < 2 * work[0]  # an index may have gained a level
+
+
+@pytest.mark.on("sqlite", "postgres")
+async def test_holders_that_leave_together_to_stay_alert_each_waiter_once(stepper):
+    work = []
+    for size in 20, 200:
+        stepper.name, stepper.tickets = b"%d" % size, deque()
+        for _ in "holders", "waiters":
+            await stepper.step(limits=[size] * size)
+        stay = Extra(b"", size, 1, b"", 10_000_000)
+        work.append(await stepper.cost(stepper.step(drop=list(stepper.tickets)[:size], extra=stay)))
+    assert 0 < work[1] < 20 * work[0]
 
 
 @pytest.mark.on("postgres")

@@ -104,16 +104,19 @@ class Rows:
     def _apply(self, change: Change, state: State, stale: bool) -> list[Row]:
         file, space, now, expires = self._file, self._namespace, state.latest, state.latest + self._lease
         wall, rows, extras = time.time_ns() // 1000, list[Row](), change.extras
+        stayed: set[bytes] = set()
         for ticket, name in change.drop.items():
             if change.revokes:
                 file.execute("sqlite_revoke", space, name, ticket, REVOKED + ticket.removeprefix(REVOKED))
             elif ticket in extras and file.fetch("sqlite_keep", space, name, ticket, now + extras[ticket].stay):
-                file.execute("sqlite_nudge", space, name)
+                stayed.add(name)
                 rows.append((ticket, 0, False, None, None))
             elif file.execute("sqlite_drop", space, name, ticket).rowcount:
                 rows.append((ticket, 0, False, None, None))
             elif file.execute("sqlite_drop", space, name, REVOKED + ticket).rowcount:
                 rows.append((REVOKED + ticket, 0, False, None, None))
+        for name in stayed:
+            file.execute("sqlite_nudge", space, name)
         kept, put = change.keep, {} if stale else change.put
         if kept and file.keep_holders(space, kept, expires):
             rows += [(ticket, 0, True, None, None) for ticket in kept]
