@@ -423,6 +423,40 @@ def test_an_interrupted_wait_is_withdrawn_even_if_the_process_ends_as_multiproce
     assert is_free(client)
 
 
+CUT_SHORT = """
+from aiolocks.runtime.gate import ThreadGate
+
+def interrupt(gate):
+    ThreadGate.wait = wait
+    if moment == "granted":
+        wait(gate)
+    else:
+        time.sleep(0)
+    raise KeyboardInterrupt
+
+wait, moment = ThreadGate.wait, sys.argv[3]
+# A client's only ticket is withdrawn sooner.
+threading.Thread(target=lambda: (next(kept := rows("another")), time.sleep(60)), daemon=True).start()
+while not client.lock("another").held():
+    time.sleep(0.001)
+sys.setswitchinterval(1)
+try:
+    ThreadGate.wait = wait if moment == "leaving" else interrupt
+    with client.lock("x"):
+        ThreadGate.wait = interrupt
+except KeyboardInterrupt:
+    [session] = client._sessions.by_loop.values()
+    os._exit(len(session.machine.tickets) - 1)
+"""
+
+
+@on_each_kind_of_server
+@pytest.mark.parametrize("moment", ["asking", "granted", "leaving"])
+def test_an_interrupted_thread_waits_until_its_withdrawal_is_answered(site, namespace, open_blocking, moment):
+    python(PRELUDE + CUT_SHORT, site, namespace, moment)
+    assert is_free(open_blocking())
+
+
 @pytest.mark.on("memory")
 def test_no_finalizer_runs_in_the_caller_where_it_would_swallow_a_signal(open_blocking):
     def trace(frame, event, argument):

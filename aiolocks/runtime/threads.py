@@ -15,6 +15,7 @@ from ..core.states import LiveTicket
 from ..errors import ClientClosed, LockLost
 from . import worker
 from .blocks import Block, innermost
+from .session import cancel_and_settle
 
 T = TypeVar("T")
 
@@ -53,7 +54,7 @@ def refuse_daemons() -> None:
 
 
 class ThreadBlock(Block):
-    __slots__ = ("guard", "held", "taking", "watch")
+    __slots__ = ("guard", "held", "leaving", "taking", "watch")
 
     owner: Owner
 
@@ -62,6 +63,7 @@ class ThreadBlock(Block):
         self.guard: ThreadGuard | None = None  # from its entry to its exit
         self.held: tuple[LiveTicket, ...] = ()
         self.taking: asyncio.Task[Any] | None = None
+        self.leaving: asyncio.Task[Any] | None = None
         self.watch: object = None
 
     def interrupt(self) -> None:
@@ -82,9 +84,7 @@ class ThreadBlock(Block):
             self.guard, guard._threads[self] = guard, owner
             return _call(enter)
         except BaseException:
-            self.abandon()
-            with suppress(OSError, RuntimeError):  # there is no worker, and so no ticket
-                worker.call(self._leave)  # since the process may end next, with no exit handlers
+            self._see_out()
             raise
 
     def exit(self, error: BaseException | None) -> None:
@@ -92,7 +92,7 @@ class ThreadBlock(Block):
             # A generator's block ends wherever it is collected: even on the worker's loop, or after its thread's end.
             self.abandon() if asyncio._get_running_loop() or sys.is_finalizing() else _call(self._leave)
         except BaseException:
-            self.abandon()
+            self._see_out()
             raise
         self.watch = None
         for ticket in self.held if error is None else ():
@@ -106,19 +106,31 @@ class ThreadBlock(Block):
             guard._threads.pop(self, None)
         self.watch = None
 
+    def _see_out(self) -> None:
+        """Abandon it, and wait for the server's answer, since the process may end next with no exit handlers."""
+        self.abandon()
+        if asyncio._get_running_loop() is None:
+            with suppress(OSError, RuntimeError):  # there is no worker, and so no ticket
+                worker.call(self._leave)
+
     async def _leave(self) -> None:
-        """It may run any number of times, from any point of the entry on."""
+        """It may run any number of times, from any point of the entry on. No run ends before an earlier one."""
         if self.guard is not None:
             self.guard._threads.pop(self, None)
         self.guard = None
-        if (taking := self.taking) is not None and taking.get_loop() is asyncio.get_running_loop():
-            taking.cancel()
-            await asyncio.wait([taking])
-        self.taking = None
-        if self.is_open:
-            session, self.owner.blocks = self.session, self.owner.blocks - 1
-            self.close(hurried=False)
-            await session.settle(self.held)
+        if self.leaving is not None and self.leaving.get_loop() is asyncio.get_running_loop():
+            await asyncio.wait([self.leaving])
+            return
+        self.leaving = asyncio.current_task()
+        try:
+            if self.taking is not None and self.taking.get_loop() is asyncio.get_running_loop():
+                await cancel_and_settle(self.taking)
+            if self.is_open:
+                session, self.owner.blocks = self.session, self.owner.blocks - 1
+                self.close(hurried=False)
+                await session.settle(self.held)
+        finally:
+            self.taking = self.leaving = None
 
 
 def _call(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
