@@ -457,6 +457,26 @@ def test_an_interrupted_thread_waits_until_its_withdrawal_is_answered(site, name
     assert is_free(open_blocking())
 
 
+EXITING_PASSWORD = """
+import logging
+
+async def password():
+    sys.exit("no password is set")
+
+logging.disable()
+with client.lock("x"), contextlib.suppress(aiolocks.BackendUnavailable):
+    signal.alarm(10)
+    with aiolocks.connect(sys.argv[1], password=password).lock("y", timeout=0.05):
+        sys.exit("it entered")
+"""
+
+
+@pytest.mark.on("redis")
+def test_a_password_function_that_exits_does_not_stop_the_worker(site, namespace, open_blocking):
+    python(PRELUDE + EXITING_PASSWORD, site, namespace)
+    assert is_free(open_blocking())
+
+
 @pytest.mark.on("memory")
 def test_no_finalizer_runs_in_the_caller_where_it_would_swallow_a_signal(open_blocking):
     def trace(frame, event, argument):

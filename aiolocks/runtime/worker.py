@@ -84,7 +84,9 @@ class _Worker:
                 _jobs.popleft().done(None, error)
             return
         loop.call_soon(self.retire)  # another may have done its caller's job
-        loop.run_forever()
+        while _elected.get(None) is self:
+            with suppress(SystemExit, KeyboardInterrupt):  # from a password function, say; all callers need the loop
+                loop.run_forever()
         loop.run_until_complete(loop.shutdown_asyncgens())  # whose turn gives the last answers
         loop.close()
         if gevent := patched_gevent():
