@@ -100,3 +100,11 @@ async def test_a_waiter_polls_where_no_pipe_can_be_made(url, open_client, monkey
     async with holder.lock("x"):
         waiter = await enqueue(holder, open_client(url).lock("x"))
     assert await (await soon(waiter)).release() and await is_free(holder)
+
+
+async def test_a_waiter_is_told_when_a_min_hold_will_end(path, url, open_client, no_polls):
+    holder, client = open_client(url), open_client(url)
+    hold = await holder.lock("x", min_hold=0.8).acquire()
+    waiter = await listening(path, client, client.lock("x"))
+    await hold.release()
+    assert await (await soon(waiter)).release()

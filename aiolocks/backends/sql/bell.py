@@ -24,6 +24,7 @@ def _open(path: str, mode: int = os.O_RDWR) -> int:
 
 
 def ring(file: str, grants: Iterable[tuple[str, int]]) -> None:
+    """A fence of 0 only tells a waiter to look again."""
     for ticket, fence in grants:
         if re.fullmatch(_OWNER, owner := ticket.partition(":")[0]):
             with suppress(OSError), open(_open(file + _SUFFIX + owner), "wb", buffering=0) as pipe:

@@ -58,10 +58,11 @@ class Rows:
             if visit or not stale:
                 state.fence = max(state.fence, self._fence)  # in case the wall clock has gone back too
             rows = self._apply(change, state, stale)
+            rings = [(row[0], row[1]) for row in rows if row[2]] + self._behind_stays(change)
             state.evictions += not change.owner
             file.execute("sqlite_set_state", state.fence, state.latest, state.serial, state.record, state.evictions)
         mine = f"{change.owner}:"
-        bell.ring(file.real, [(row[0], row[1]) for row in rows if row[2] and not row[0].startswith(mine)])
+        bell.ring(file.real, [ring for ring in rings if not ring[0].startswith(mine)])
         if not self.tickets:
             self._evictions = state.evictions
         self._fence = max(self._fence, state.fence)
@@ -139,6 +140,14 @@ class Rows:
             if row[0] in asked and not row[2]:
                 waiting[asked[row[0]]].append(row)
         return rows + [row for name, ours in waiting.items() for row in self._settle(name, now, ours)]
+
+    def _behind_stays(self, change: Change) -> list[tuple[str, int]]:
+        """A nudge for the first waiter behind each ticket that is left to stay. Its look admits all who are due."""
+        nudges = []
+        for name in {change.drop[ticket] for ticket in change.extras if ticket in change.drop}:
+            with closing(self._file.execute("sqlite_waiters", self._namespace, name)) as waiters:
+                nudges += [(ticket, 0) for ticket, *_ in waiters.fetchmany(1)]
+        return nudges
 
     def _detail(self, change: Change, keys: Keys, now: int, wall: int) -> None:
         for ticket in keys.keys() & change.extras.keys():

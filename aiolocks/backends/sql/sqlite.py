@@ -81,7 +81,7 @@ class Sqlite(Database):
             self._bell.take_down()
 
     def _check(self) -> None:
-        """Only grants are rung, so look for what a holder should hear of before its next renewal."""
+        """Only waiters are rung, so look for what a holder should hear of before its next renewal."""
         try:
             self._file.close_if_moved()
             if self._rows.tickets and (news := self._file.run(self._rows.news)) and any(news):
