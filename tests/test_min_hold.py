@@ -6,9 +6,9 @@ import time
 import pytest
 
 import aiolocks
-from aiolocks.core.outbox import Outbox
+from aiolocks.core.machine import Machine
 
-from .helpers import Holder, emptied, enqueue, is_free, queued, soon
+from .helpers import Holder, emptied, enqueue, eventually, is_free, queued, soon
 
 LONG = 600
 
@@ -118,14 +118,35 @@ async def test_every_kind_stays_with_its_own_share(connect):
 
 
 @pytest.mark.on("memory")
+async def test_one_waiter_looks_for_those_behind_it_and_the_next_when_it_gives_up(connect, monkeypatch):
+    client, rival, looks = await connect(), await connect(), set()
+    hold = await client.lock("x", min_hold=3).acquire()
+    waiters = [await enqueue(rival, rival.lock("x")) for _ in range(6)]
+    send = Machine.answered
+
+    def answered(machine, batch, *rest):
+        looks.update(each for each, verb in batch.steps.items() if verb == "renew" and each.entered is None)
+        send(machine, batch, *rest)
+
+    monkeypatch.setattr(Machine, "answered", answered)
+    await hold.release()
+    await eventually(lambda: looks)
+    waiters[0].cancel()
+    entered = await soon(waiters[1], 6)  # well before a round of renewal
+    assert len(looks) <= 4
+    for waiter in waiters[2:]:
+        waiter.cancel()
+    assert await entered.release()
+
+
 @pytest.mark.on("memory")
 async def test_holders_that_leave_together_alert_a_waiter_once(connect, monkeypatch):
     client, rival, alerts = await connect(), await connect(), []
     lock = client.rwlock("x", min_hold=0.5).read
     holds = await asyncio.gather(*(lock.acquire() for _ in range(20)))
     waiter = await enqueue(rival, rival.lock("x"))
-    pushed = Outbox.pushed
-    monkeypatch.setattr(Outbox, "pushed", lambda *news: alerts.append(news) or pushed(*news))
+    pushed = Machine.pushed
+    monkeypatch.setattr(Machine, "pushed", lambda *news: alerts.append(news) or pushed(*news))
     await asyncio.gather(*(hold.release() for hold in holds))
     assert await (await soon(waiter)).release() and 1 <= len(alerts) <= 2  # the second is its grant
 

@@ -15,9 +15,9 @@ from typing import Any
 
 from .. import clock
 from ..core.protocol import (
-    AGAIN,
     BUSY,
     GONE,
+    LOOK,
     PLAIN,
     REVOKED,
     WITHDRAWN,
@@ -190,7 +190,7 @@ class MemoryBackend(Backend):
             row.owner, row.deadline, queue.soonest = None, details.stays, min(queue.soonest, details.stays)
             heappush(_stays, (row.deadline, key))
             for waiter, its in () if ticket.name in nudged else queue.waiters.items():
-                its.tell(waiter, AGAIN)
+                its.tell(waiter, LOOK)
             nudged.add(ticket.name)
         elif verb == "withdraw":
             queue.remove(ticket)

@@ -12,7 +12,7 @@ MOST_UNANSWERED = 1024
 class Line:
     """Keeps waiters beyond 64 out of the server's queue, so that a hand-over costs the same under any load."""
 
-    __slots__ = ("lined", "moved", "noted", "placed", "queued", "waiting")
+    __slots__ = ("lined", "lookouts", "moved", "noted", "placed", "queued", "waiting")
 
     def __init__(self) -> None:
         self.placed: dict[LiveTicket, None] = {}
@@ -21,6 +21,7 @@ class Line:
         self.queued = 0  # of those waiting, how many the server has told to queue
         self.moved = -inf  # when one was last granted
         self.noted: LiveTicket | None = None  # the last waiter to be noted as patient
+        self.lookouts: dict[int, LiveTicket] | None = None  # waiters that have had cause to look again, by number
 
     def has_room(self, ticket: LiveTicket) -> bool:
         # While nobody is known to queue, a crowd of readers may all be granted at once.

@@ -14,9 +14,24 @@ from .. import timing
 from ..errors import BackendError, LockError
 from ..tickets import Kind
 from .deadlines import Deadlines
+from .lane import STORED
 from .line import Line
 from .outbox import Outbox
-from .protocol import BUSY, GONE, REVOKED, WILL_STAY, Backend, Batch, Details, Granted, Queued, Result, Sighting, Word
+from .protocol import (
+    BUSY,
+    GONE,
+    LOOK,
+    REVOKED,
+    WILL_STAY,
+    Backend,
+    Batch,
+    Details,
+    Granted,
+    Queued,
+    Result,
+    Sighting,
+    Word,
+)
 from .states import (
     ADMIT,
     END,
@@ -98,8 +113,18 @@ class Machine:
         line.waiting -= 1
         if ticket.state is QUEUED:
             line.queued -= 1
+        if line.lookouts and line.lookouts.pop(ticket.number, None) and min(line.lookouts, default=0) > ticket.number:
+            self.outbox.renew(line.lookouts[min(line.lookouts)])
         if line.lined:  # not at once: waiters that give up together should not each be placed first
             self.to_refill[line] = None
+
+    def _look_again(self, ticket: LiveTicket) -> None:
+        """Whatever keeps a waiter out keeps out those behind it. So only the first looks, and the next when it goes."""
+        line = self.lines[ticket.name]
+        lookouts = line.lookouts = line.lookouts or {}
+        lookouts[ticket.number] = ticket
+        if min(lookouts) == ticket.number:
+            self.outbox.renew(ticket)
 
     def amend(self, ticket: LiveTicket, changes: dict[str, Any], now: float) -> None:
         """Change fields of its note, if it is on the server."""
@@ -275,7 +300,11 @@ class Machine:
             self.woken.append(ticket)
 
     def pushed(self, number: int, result: Result, now: float) -> None:
-        if (ticket := self.tickets.get(number)) is not None and self.outbox.pushed(ticket, result):
+        if (ticket := self.tickets.get(number)) is None:
+            return
+        if result is LOOK and ticket.state is QUEUED and ticket.phase == STORED:
+            self._look_again(ticket)
+        elif self.outbox.pushed(ticket, result):
             self._hear(ticket, result, now)
 
     def sighted(self, batch: Batch, sighting: Sighting, now: float) -> None:
@@ -450,7 +479,7 @@ class Machine:
     def _meet_waiters_deadlines(self, ticket: LiveTicket, now: float) -> float:
         if now >= ticket.recheck_at:
             ticket.recheck_at = inf
-            self.outbox.renew(ticket)
+            self._look_again(ticket)
         if now >= ticket.timeout_at:
             ticket.patient = False  # the first answer decides: a free lock is never reported busy
             if self.lines[ticket.name].queued and ticket.timeout_at > -inf:

@@ -9,7 +9,21 @@ from weakref import WeakValueDictionary
 from .. import timing
 from ..errors import BackendError, BackendUnavailable
 from .lane import MISSING, STORED, UNPLACED, UNWANTED, Lane, Load, Parcel
-from .protocol import AGAIN, BUSY, DEFERRED, GONE, REVOKED, WITHDRAWN, Backend, Batch, Granted, Queued, Result, Sighting
+from .protocol import (
+    AGAIN,
+    BUSY,
+    DEFERRED,
+    GONE,
+    LOOK,
+    REVOKED,
+    WITHDRAWN,
+    Backend,
+    Batch,
+    Granted,
+    Queued,
+    Result,
+    Sighting,
+)
 
 # Steps unanswered on one connection, beyond which no more of a sort are sent. A renewal waits behind
 # whatever has gone before it, and a client places nothing more while it can barely renew what it has.
@@ -251,9 +265,10 @@ class Outbox(Generic[P]):
 
     def pushed(self, ticket: P, result: Result) -> bool:
         """Whether a push is news as it stands. If it cannot be taken so, the ticket is renewed to find out."""
+        lane = ticket.lane
         if ticket.phase == UNPLACED:
             ticket.overtaken = True
-        elif result is AGAIN or ticket.parting or ticket.epoch != ticket.lane.epoch or ticket.lane.grace.closed:
+        elif result is AGAIN or result is LOOK or ticket.parting or ticket.epoch != lane.epoch or lane.grace.closed:
             self.renew(ticket)
         elif ticket.phase == STORED:
             ticket.phase = MISSING if result is GONE else STORED

@@ -105,9 +105,10 @@ class Word(Enum):
     REVOKED = auto()  # it is withdrawn, and had been evicted but left in its place
     DEFERRED = auto()  # the server answers, but will place nothing yet
     AGAIN = auto()  # the step was not applied: send it again now. As a push: renew the ticket, for there is news
+    LOOK = auto()  # only as a push: the same, but if it is a waiter, the look of one of ours ahead of it will do
 
 
-GONE, BUSY, WITHDRAWN, REVOKED, DEFERRED, AGAIN = Word
+GONE, BUSY, WITHDRAWN, REVOKED, DEFERRED, AGAIN, LOOK = Word
 
 Result = Granted | Queued | Word | BackendError
 """As an answer, `Granted` and `Queued` vouch that the server keeps the ticket for a lease from the batch's sending.

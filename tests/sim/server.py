@@ -139,7 +139,7 @@ class Server:
         if verb == "withdraw" and row and not row.revoked and stay > 0:
             row.expires, row.note = now + stay, note
             for waiter in rows[count_due(rows) :]:
-                self._push(waiter, Word.AGAIN)
+                self._push(waiter, Word.LOOK)
             return Word.WITHDRAWN
         if verb == "withdraw":
             self._settle(ticket.name, without=[row])
@@ -182,7 +182,9 @@ class Server:
 
     def entries(self, name):
         return [
-            aiolocks.Entry.stored("sim", row.ticket.limit, row.fence, 0, row, row.ticket.details.permits, row.note)
+            aiolocks.Entry.stored(
+                row.backend.settings.label, row.ticket.limit, row.fence, 0, row, row.ticket.details.permits, row.note
+            )
             for row in self._settle(name)
         ]
 

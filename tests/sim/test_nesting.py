@@ -40,7 +40,7 @@ class Programs:
         def mark(machine, ticket, refusal, now):
             if not (self.spare and isinstance(refusal, aiolocks.Deadlock)):
                 return refuse(machine, ticket, refusal, now)
-            self.marked.setdefault(ticket, self.world.now)
+            self.marked.setdefault(ticket, (self.world.now, str(refusal)))
 
         wall = mock.Mock(time=lambda: self.world.now)
         with mock.patch.object(Machine, "refuse", mark), mock.patch.object(deadlocks, "time", wall):
@@ -49,16 +49,16 @@ class Programs:
 
     async def main(self):
         rng, tasks = self.rng, {}
-        for _ in range(rng.randint(1, 3)):
+        for number in range(rng.randint(1, 3)):
             process, link = Process(self.world), Link(self.world, rng.choice([0.0005, 0.02]))
-            client = self.server.client(link, lease=LEASE)
+            client = self.server.client(link, lease=LEASE, label=f"client{number}")
             tasks[process] = [process.create_task(self.owner(client)) for _ in range(rng.randint(1, 3))]
             self.world.after(rng.uniform(0, 20), link.go_dark, rng.choice([0, LEASE / 4]))
         if self.mortal:
             await asyncio.sleep(rng.uniform(1, 6))
             process.stop_for(inf)
             del tasks[process]
-            self.died = self.world.now
+            self.died, self.dead = self.world.now, f"client{number}"
             self.inside = None  # its bodies never leave
         while self.world.now < ENOUGH and not all(task.done() for each in tasks.values() for task in each):
             await asyncio.sleep(1)
@@ -67,10 +67,14 @@ class Programs:
                 task.result()
             elif not self.marked:
                 self.world.fail("deadlocks end", "an owner still waits")
-        for ticket, when in self.marked.items():
-            if ticket.state >= HELD and not (self.mortal and when < self.died + 4):  # a death may end a true cycle
+        for ticket, (when, words) in self.marked.items():
+            if ticket.state >= HELD and not (self.mortal and self.ended_by_death(when, words)):
                 self.world.fail("never falsely", f"the wait for {ticket.name} ended by itself")
         self.figures["marked"] = len(self.marked)
+
+    def ended_by_death(self, when, words):
+        """A death may end a true cycle. And a waiter that holds nothing passes for alive until its ticket expires."""
+        return when < self.died + (LEASE + 1 if f"behind {self.dead!r}" in words else 4)
 
     async def owner(self, client):
         for _ in range(2):
@@ -111,7 +115,7 @@ def play(seeds):
 
 @pytest.mark.heavy
 def test_every_deadlock_ends_and_no_other_wait_does():
-    figures = play(range(40))
+    figures = play([*range(40), 2692])  # the last has a cycle through a dead waiter
     assert figures["Deadlock"] > 10 and figures["marked"] > 5
 
 

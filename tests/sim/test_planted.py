@@ -86,6 +86,12 @@ BUGS = {
     ),
     "a repeated withdrawal counts as a loss": (Outbox.answered, "ticket.sends != 1", "False", "blips are invisible"),
     "a push that overtakes is dropped": (Outbox.pushed, "ticket.overtaken = True", "pass", "woken by push"),
+    "nobody relieves a lookout": (
+        Machine._stop_waiting,
+        "> ticket.number",
+        "< 0",
+        scenarios.test_a_lookout_that_gives_up_is_relieved,
+    ),
     "the dead wait for a renewal": (Machine._must_queue, "now + result.recheck", "inf", "woken by push"),
     "an evicted predecessor is ignored": (
         Machine._was_missing,

@@ -67,6 +67,20 @@ def test_a_hold_outlives_many_leases_and_a_killed_holder_is_replaced(make):
     (stage := Stage()).play(scenario)
 
 
+def test_a_lookout_that_gives_up_is_relieved():
+    async def scenario():
+        hold, lock = await stage.theirs().lock("x", min_hold=3).acquire(), stage.ours().lock("x")
+        first, second = asyncio.create_task(lock.acquire()), asyncio.create_task(lock.acquire())
+        await asyncio.sleep(1)
+        await hold.release()
+        await asyncio.sleep(1)
+        first.cancel()
+        await asyncio.sleep(1.1)
+        assert second.done() and await second.result().release()
+
+    (stage := Stage()).play(scenario)
+
+
 @every_kind
 @pytest.mark.parametrize("deliver", [True, False])
 @pytest.mark.parametrize("start", [0.1, 5, 9.9, 10.0005])

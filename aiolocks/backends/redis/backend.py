@@ -17,6 +17,7 @@ from ...core.protocol import (
     BUSY,
     DEFERRED,
     GONE,
+    LOOK,
     PLAIN,
     REVOKED,
     WITHDRAWN,
@@ -284,7 +285,7 @@ class RedisBackend(Backend):
         call.done(call.batch, results)
         if admitted := news[1]:
             for number, fence in zip(admitted[::2], admitted[1::2], strict=True):
-                self.listener.pushed(number, Granted(fence) if fence > 0 else AGAIN if fence else self._evicted)
+                self.listener.pushed(number, self._news(fence))
 
     def _pushed(self, push: list[bytes]) -> None:
         """A script has admitted a ticket, or has other news of it: GONE or LOOK, as queue.lua calls them."""
@@ -298,8 +299,11 @@ class RedisBackend(Backend):
             return self.listener.doubt(slot)
         number, fence = map(int, push[2].split())
         # Our WAIT does not cover another client's write, so with replicas we make one of our own.
-        certain = fence > 0 and slot.subscribed is not None and not slot.subscribed.facts.replicas
-        self.listener.pushed(number, Granted(fence) if certain else AGAIN if fence else self._evicted)
+        uncertain = fence > 0 and (slot.subscribed is None or slot.subscribed.facts.replicas)
+        self.listener.pushed(number, AGAIN if uncertain else self._news(fence))
+
+    def _news(self, fence: int) -> Result:
+        return Granted(fence) if fence > 0 else LOOK if fence else self._evicted
 
     def _failed(self, call: Call, reply: object) -> None:
         if not isinstance(reply, ReplyError):

@@ -10,6 +10,7 @@ from ...background import Chore
 from ...core.protocol import (
     AGAIN,
     GONE,
+    LOOK,
     PLAIN,
     WITHDRAWN,
     Batch,
@@ -116,7 +117,7 @@ class SqlBackend(Linked[Database]):
     def _pushed(self, key: str, fence: int) -> None:
         if (number := self._number(key)) is not None:
             self._queued.pop(key, None)
-            self.listener.pushed(number, Granted(fence) if fence else AGAIN)
+            self.listener.pushed(number, Granted(fence) if fence else LOOK)
 
     def _nudge(self, names: set[bytes]) -> None:
         """Our own poll does not see our own writes."""

@@ -211,17 +211,20 @@ FROM aiolocks_tickets
 WHERE namespace || decode('ff', 'hex') || name = space || decode('ff', 'hex') || line AND fence >= floor
 $$;
 
--- When a ticket of the name may first expire. It reads back to a waiter whose `soonest` is after the `horizon`, and
--- leaves one if that was far. Such a bound stays true, since tickets join at the back and renewals only put expiry off.
-CREATE OR REPLACE FUNCTION aiolocks_soonest(space bytea, line bytea, floor bigint, horizon bigint, OUT bound bigint)
-LANGUAGE plpgsql AS $$
+-- When a holder, or a waiter up to the fence `ceiling`, may first expire. It reads back to a waiter whose `soonest` is
+-- after the `horizon`, and leaves one if that was far. Such a bound stays true, since tickets join at the back and
+-- renewals only put expiry off.
+CREATE OR REPLACE FUNCTION aiolocks_soonest(
+    space bytea, line bytea, floor bigint, ceiling bigint, horizon bigint, OUT bound bigint
+) LANGUAGE plpgsql AS $$
 DECLARE
     waiter record;
     tail tid;
     walked bigint := 0;
 BEGIN
     FOR waiter IN
-        SELECT place, expires, soonest FROM aiolocks_line(space, line, floor) WHERE standing = 2 ORDER BY fence DESC
+        SELECT place, expires, soonest FROM aiolocks_line(space, line, floor) WHERE standing = 2 AND fence <= ceiling
+        ORDER BY fence DESC
     LOOP
         tail := coalesce(tail, waiter.place);
         walked := walked + 1;
@@ -305,7 +308,9 @@ BEGIN
         WHERE ctid = ANY (ARRAY(SELECT place FROM aiolocks_line(space, line, floor) WHERE standing = 2 AND unflushed));
     END IF;
     IF waits AND ours <> '{}' THEN
-        bound := aiolocks_soonest(space, line, floor, horizon);
+        SELECT aiolocks_soonest(space, line, floor, max((
+            SELECT fence FROM aiolocks_tickets WHERE (namespace, name, ticket) = (space, line, id)
+        )), horizon) INTO bound FROM unnest(ours) id;
         IF bound <= moment THEN
             DELETE FROM aiolocks_tickets WHERE ctid = ANY (ARRAY(
                 SELECT place FROM aiolocks_line(space, line, floor) WHERE standing IN (0, 1, 2) AND expires <= moment
@@ -462,7 +467,7 @@ BEGIN
             UPDATE aiolocks_tickets SET nudged = expires, soonest = NULL WHERE ctid = ANY (ARRAY(
                 SELECT unnest(ARRAY(SELECT place FROM aiolocks_line(space, name, 0) WHERE standing = 2))
                 FROM (SELECT DISTINCT name FROM unnest(names[gone + 1:drops]) name) staying
-            ))
+            )) AND (nudged IS DISTINCT FROM expires OR soonest IS NOT NULL)
             RETURNING ticket
         )
         SELECT count(pg_notify('aiolocks_' || split_part(ticket, ':', 1), ticket || ' 0')) INTO ignored FROM waiters;
@@ -519,7 +524,7 @@ BEGIN
         IF FOUND THEN
             RETURN NULL;
         ELSIF waits THEN
-            bound := least(moment + lease, coalesce(bound, aiolocks_soonest(space, line, floor, moment)));
+            bound := least(moment + lease, coalesce(bound, aiolocks_soonest(space, line, floor, 9223372036854775807, moment)));
             IF bound > moment AND NOT starts_with(ahead, caller || ':') THEN
                 lazy := aiolocks_skip_flush() IS NOT NULL;
             END IF;

@@ -171,7 +171,7 @@ ON CONFLICT DO UPDATE SET stays = excluded.stays, note = excluded.note
 -- name: sqlite_nudge
 INSERT INTO aiolocks_details (namespace, name, fence, nudged) SELECT namespace, name, fence, expires
 FROM aiolocks_tickets WHERE namespace = $1 AND name = $2 AND NOT granted
-ON CONFLICT DO UPDATE SET nudged = excluded.nudged
+ON CONFLICT DO UPDATE SET nudged = excluded.nudged WHERE nudged IS NOT excluded.nudged
 
 -- name: sqlite_drop
 DELETE FROM aiolocks_tickets WHERE namespace = $1 AND name = $2 AND ticket = $3
