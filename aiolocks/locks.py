@@ -1,6 +1,6 @@
 """Locks: how a task or a thread comes by a hold, and when it re-enters one that it has."""
 
-from asyncio import _get_running_loop, current_task
+from asyncio import CancelledError, _get_running_loop, current_task
 from dataclasses import dataclass
 from functools import partial
 from math import inf
@@ -206,6 +206,8 @@ class Lock(Guard, ThreadGuard):
             session.withdraw(tickets, hurried=True)
             if report:
                 report("busy" if isinstance(failure, _Busy) else failure)
+            if isinstance(owner, Owner) and isinstance(failure, CancelledError):
+                await session.settle(tickets)  # a signal has stopped that thread, and its process may end next
             raise
         finally:
             if warning is not None:

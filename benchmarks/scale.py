@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import multiprocessing
+import random
 import statistics
 import time
 import tracemalloc
@@ -14,7 +15,7 @@ import aiolocks
 
 def survey(site):
     figures = {}
-    for part in (_hand_over, _many_clients, _timeouts, _many_holds, _re_entry, _idle_waiters):
+    for part in (_hand_over, _many_clients, _rate_limiter, _timeouts, _many_holds, _re_entry, _idle_waiters):
         figures |= asyncio.run(part(site))
     return figures | _wake_up(site)
 
@@ -74,6 +75,36 @@ async def _many_clients(site):
         "the same, 80 clients of 64": many,
         "the same, their next 400 turns": later,
     }
+
+
+async def _rate_limiter(site):
+    """A semaphore of 20 with a `min_hold` of 0.2 s, which would admit 100 a second."""
+
+    async def rate(count):
+        async def repeat(client):
+            while True:
+                async with client.semaphore(f"rate{count}", 20, min_hold=0.2):
+                    entries.append(perf_counter())
+                    await asyncio.sleep(random.uniform(0, 0.15))
+
+        entries, tasks = [], []
+        async with contextlib.AsyncExitStack() as stack:
+            clients = [await stack.enter_async_context(aiolocks.connect(site.url)) for _ in range(count)]
+            for _ in range(32):
+                tasks += [asyncio.create_task(repeat(client)) for client in clients]
+                await asyncio.sleep(0.02)
+            await asyncio.sleep(2)
+            entries.clear()
+            began = perf_counter()
+            await asyncio.sleep(3)
+            admitted = len(entries) / (perf_counter() - began)
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        return f"{admitted:.0f}"
+
+    few, many = ("", "") if site.name == "redlock" else (await rate(3), await rate(30))
+    return {"a rate limit of 100 a second, 3 clients of 32 tasks": few, "the same, 30 clients": many}
 
 
 async def _timeouts(site):

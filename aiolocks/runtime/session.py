@@ -25,20 +25,6 @@ from .wake import Wake
 
 MOST_HURRIED = 16  # batches unanswered, beyond which a hurry waits for the loop's turn to end, so as to batch
 
-_cancelled: dict[object, list[tuple["Session", list[LiveTicket]]]] = {}  # by task, what it has withdrawn since
-
-
-async def cancel_and_settle(task: asyncio.Task[Any]) -> None:
-    """Cancel a task that waits for a lock, and wait for the answers to its withdrawals, as it cannot itself."""
-    withdrawn = _cancelled[task] = []
-    try:
-        task.cancel()
-        await asyncio.wait([task])
-    finally:
-        del _cancelled[task]
-    for session, tickets in withdrawn:
-        await session.settle(tickets)
-
 
 class Session:
     def __init__(self, target: Target, settings: Settings, home: dict[Any, "Session"]) -> None:
@@ -122,7 +108,7 @@ class Session:
             self._act()
         return entered
 
-    def withdraw(self, tickets: Sequence[LiveTicket], hurried: bool) -> None:
+    def withdraw(self, tickets: Iterable[LiveTicket], hurried: bool) -> None:
         """It is `hurried` unless the caller will wait for the reply, and so keep the loop running."""
         machine, now = self.machine, clock.now()
         try:
@@ -132,8 +118,6 @@ class Session:
         except Exception as bug:
             return self.crashed(bug)
         if hurried:
-            if _cancelled and (task := asyncio.current_task(self.loop)) in _cancelled:
-                _cancelled[task].append((self, list(tickets)))
             self._hurry()
         self._act(True)
 

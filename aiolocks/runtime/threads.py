@@ -15,7 +15,6 @@ from ..core.states import LiveTicket
 from ..errors import ClientClosed, LockLost
 from . import worker
 from .blocks import Block, innermost
-from .session import cancel_and_settle
 
 T = TypeVar("T")
 
@@ -124,7 +123,8 @@ class ThreadBlock(Block):
         self.leaving = asyncio.current_task()
         try:
             if self.taking is not None and self.taking.get_loop() is asyncio.get_running_loop():
-                await cancel_and_settle(self.taking)
+                self.taking.cancel()
+                await asyncio.wait([self.taking])
             if self.is_open:
                 session, self.owner.blocks = self.session, self.owner.blocks - 1
                 self.close(hurried=False)

@@ -106,7 +106,7 @@ class SqlBackend(Linked[Database]):
         for key, fence, *_ in found.values():
             self._pushed(key, fence)
         if change.extras:
-            self._nudge({change.drop[key] for key in change.extras if key in change.drop})
+            self._nudge(change.left_to_stay())
         if self._queued:
             self._stirred = batch.sent
             self._poller.start()

@@ -68,6 +68,10 @@ class Change:
     revokes: bool = False  # an eviction leaves each ticket in its place, with REVOKED before its id
     sighting: Sighting | None = None  # set by the database before it answers, where one is due
 
+    def left_to_stay(self) -> set[bytes]:
+        """The names on which a withdrawn ticket stays, so that their waiters must look again."""
+        return {self.drop[key] for key in self.extras if key in self.drop}
+
 
 def eviction(keys: Keys, revokes: bool = False) -> Change:
     return Change("", 0, False, False, keys, {}, {}, [], revokes=revokes)

@@ -58,7 +58,7 @@ class Rows:
             if visit or not stale:
                 state.fence = max(state.fence, self._fence)  # in case the wall clock has gone back too
             rows = self._apply(change, state, stale)
-            rings = [(row[0], row[1]) for row in rows if row[2]] + self._behind_stays(change)
+            rings = [(row[0], row[1]) for row in rows if row[2]] + (self._nudge(change) if change.extras else [])
             state.evictions += not change.owner
             file.execute("sqlite_set_state", state.fence, state.latest, state.serial, state.record, state.evictions)
         mine = f"{change.owner}:"
@@ -105,19 +105,15 @@ class Rows:
     def _apply(self, change: Change, state: State, stale: bool) -> list[Row]:
         file, space, now, expires = self._file, self._namespace, state.latest, state.latest + self._lease
         wall, rows, extras = time.time_ns() // 1000, list[Row](), change.extras
-        stayed: set[bytes] = set()
         for ticket, name in change.drop.items():
             if change.revokes:
                 file.execute("sqlite_revoke", space, name, ticket, REVOKED + ticket.removeprefix(REVOKED))
-            elif ticket in extras and file.fetch("sqlite_keep", space, name, ticket, now + extras[ticket].stay):
-                stayed.add(name)
-                rows.append((ticket, 0, False, None, None))
-            elif file.execute("sqlite_drop", space, name, ticket).rowcount:
+                continue
+            stays = ticket in extras and file.fetch("sqlite_keep", space, name, ticket, now + extras[ticket].stay)
+            if stays or file.execute("sqlite_drop", space, name, ticket).rowcount:
                 rows.append((ticket, 0, False, None, None))
             elif file.execute("sqlite_drop", space, name, REVOKED + ticket).rowcount:
                 rows.append((REVOKED + ticket, 0, False, None, None))
-        for name in stayed:
-            file.execute("sqlite_nudge", space, name)
         kept, put = change.keep, {} if stale else change.put
         if kept and file.keep_holders(space, kept, expires):
             rows += [(ticket, 0, True, None, None) for ticket in kept]
@@ -144,10 +140,11 @@ class Rows:
                 waiting[asked[row[0]]].append(row)
         return rows + [row for name, ours in waiting.items() for row in self._settle(name, now, ours)]
 
-    def _behind_stays(self, change: Change) -> list[tuple[str, int]]:
-        """A nudge for the first waiter behind each ticket that is left to stay. Its look admits all who are due."""
+    def _nudge(self, change: Change) -> list[tuple[str, int]]:
+        """Mark the waiters behind a stay. Only the first need be rung, since its look admits all who are due."""
         nudges = []
-        for name in {change.drop[ticket] for ticket in change.extras if ticket in change.drop}:
+        for name in change.left_to_stay():
+            self._file.execute("sqlite_nudge", self._namespace, name)
             with closing(self._file.execute("sqlite_waiters", self._namespace, name)) as waiters:
                 nudges += [(ticket, 0) for ticket, *_ in waiters.fetchmany(1)]
         return nudges
