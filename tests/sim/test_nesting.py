@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from math import inf
 from unittest import mock
 
@@ -109,8 +110,16 @@ class Programs:
             mine[2] = max(self.world.now, now + min_hold)
 
 
-def play(seeds):
-    return sum((Programs(seed, spare).run() for seed in seeds for spare in (False, True)), Counter())
+def both_ways(seed):
+    try:
+        return Programs(seed, spare=False).run() + Programs(seed, spare=True).run()
+    except Violation as violation:
+        violation.add_note(f"seed {seed}")
+        raise
+
+
+def play(seeds, each=map):
+    return sum(each(both_ways, seeds), Counter())
 
 
 @pytest.mark.heavy
@@ -148,4 +157,5 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
 
 
 if __name__ == "__main__":
-    print(dict(play(range(*map(int, sys.argv[1:])))))
+    with ProcessPoolExecutor() as pool:
+        print(dict(play(range(*map(int, sys.argv[1:])), pool.map)))

@@ -19,8 +19,11 @@ EPSILON = 1e-9  # so that rounding never rings a timer early
 
 class Violation(AssertionError):
     def __init__(self, promise, details):
-        super().__init__(f"{promise}: {details}")
+        super().__init__(promise, details)  # as pickle needs them
         self.promise = promise
+
+    def __str__(self):
+        return ": ".join(map(str, self.args))
 
 
 class Handle:
