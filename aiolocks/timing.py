@@ -68,7 +68,7 @@ VOUCH = 1 / 50  # between the deadlines that `run` gives its keepers
 KEEPER_SLACK = 1 / 40  # added to each, since news of a renewal may be one VOUCH late; with CLEAN_UP, under a sixth
 
 # Redis
-KEPT = 2.0  # the most of DOUBT, since beside a silent connection a slow handshake is cut short
+KEPT = 1.0  # the most of DOUBT: it outlasts a blip on a short lease, and a longer one has time for a handshake
 RESTART_GRACE = 1.9  # from the whole second in which a server started, for holders to reconnect and hear
 LOADING = 30.0  # a server with data that is no older may have spent all that time loading it
 CLUSTER_START = 2.0  # for which a restarted cluster node refuses writes by itself

@@ -139,6 +139,21 @@ async def test_one_waiter_looks_for_those_behind_it_and_the_next_when_it_gives_u
     assert await entered.release()
 
 
+@pytest.mark.on("mariadb", "pgbouncer")
+async def test_readers_that_poll_behind_a_stay_do_not_enter_one_request_at_a_time(connect, relay):
+    client, rival = await connect(), await connect(relay)
+    hold = await client.lock("x", min_hold=3).acquire()
+    readers = [await enqueue(client, client.rwlock("x").read)]  # whose look admits the rest
+    readers += [asyncio.create_task(rival.rwlock("x").read.acquire()) for _ in range(60)]
+    await queued(client, 61)
+    relay.lag = 0.01
+    await hold.release()
+    await soon(readers[0], 6)
+    before = relay.requests
+    await soon(asyncio.gather(*readers))
+    assert relay.requests - before < 30
+
+
 @pytest.mark.on("memory")
 async def test_holders_that_leave_together_alert_a_waiter_once(connect, monkeypatch):
     client, rival, alerts = await connect(), await connect(), []

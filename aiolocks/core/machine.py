@@ -114,7 +114,9 @@ class Machine:
         if ticket.state is QUEUED:
             line.queued -= 1
         if line.lookouts and line.lookouts.pop(ticket.number, None) and min(line.lookouts, default=0) > ticket.number:
-            self.outbox.renew(line.lookouts[min(line.lookouts)])
+            holders = len(line.placed) - line.waiting  # a crowd may have been admitted, so ever more of it look at once
+            for number in sorted(line.lookouts)[: 2 * holders or 1]:
+                self.outbox.renew(line.lookouts[number])
         if line.lined:  # not at once: waiters that give up together should not each be placed first
             self.to_refill[line] = None
 

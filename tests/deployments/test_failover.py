@@ -122,6 +122,22 @@ async def test_a_connection_that_ends_while_the_sentinels_are_asked_is_dialled_a
     assert await is_free(open_client(site.url)) and ended
 
 
+async def test_a_cluster_confirms_a_pushed_grant_which_may_come_from_a_deposed_primary(own, open_client):
+    """One that thaws can run a script before it learns of its demotion, and the bus carries that script's news."""
+    site = await own("cluster")
+    client, rival = open_client(site.url), open_client(site.url)
+    hold = await client.lock("x").acquire()
+    waiter = await enqueue(client, rival.lock("x"))
+    [(node, key)] = [(server, key) for server in site.servers for key in server.admin.keys("*}:x")]
+    [(member, fence)] = node.admin.zrange(key, -1, -1, withscores=True)
+    number, _, owner, _ = member[1:].split(":", 3)
+    deadline = node.admin.zscore(key, f"d{member[1:]}")
+    await asyncio.sleep(0.002)  # deadlines are in ms
+    next(each for each in site.servers if each is not node).admin.publish(f"{key[:-1]}{owner}", f"{number} {fence:.0f}")
+    await eventually(lambda: waiter.done() or node.admin.zscore(key, f"d{member[1:]}") > deadline)
+    assert not waiter.done() and await hold.release() and await (await soon(waiter)).release()
+
+
 async def test_a_release_that_follows_its_key_to_another_node_outlasts_that_connection(own, open_client):
     site = await own("cluster")
     client = open_client(site.url)

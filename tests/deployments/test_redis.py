@@ -10,6 +10,7 @@ import redis.asyncio
 import aiolocks
 from aiolocks import timing
 from aiolocks.backends import Word
+from aiolocks.backends.redis.connection import Resp
 
 from ..helpers import Contention, Holder, emptied, enqueue, eventually, is_free, soon
 from ..lab.install import CONDA, ROOT, newer_redis
@@ -89,9 +90,10 @@ async def test_a_grant_waits_for_the_replica(own, open_client, user, binary):
 
 
 @pytest.mark.parametrize("stalls", ["primary", "replica"])
-async def test_a_stall_is_over_as_soon_as_the_old_connection_answers(own, open_client, stalls):
+async def test_a_stall_is_over_as_soon_as_the_old_connection_answers(own, open_client, monkeypatch, stalls):
     """On a slow link, a new one's handshake may take what is left of a short lease. Here it takes for ever."""
     site, dialled = await own("sentinel"), []
+    monkeypatch.setattr(Resp, "kept_for", 10 * Resp.kept_for)  # as for a lease of a tenth the length
     primary, replica = site.servers
     await acknowledged(primary)
     async with await asyncio.start_server(lambda _, writer: dialled.append(writer), HOST) as silent:

@@ -298,9 +298,10 @@ class RedisBackend(Backend):
         if not push[2]:
             return self.listener.doubt(slot)
         number, fence = map(int, push[2].split())
-        # Our WAIT does not cover another client's write, so with replicas we make one of our own.
-        uncertain = fence > 0 and (slot.subscribed is None or slot.subscribed.facts.replicas)
-        self.listener.pushed(number, AGAIN if uncertain else self._news(fence))
+        # Our WAIT does not cover another client's write, so with replicas we make one of our own. And a cluster's bus
+        # brings the pushes of every node, even of a primary that has yet to learn that it has been replaced.
+        doubtful = slot.subscribed is None or slot.subscribed.facts.replicas or self.mode == "cluster"
+        self.listener.pushed(number, AGAIN if fence > 0 and doubtful else self._news(fence))
 
     def _news(self, fence: int) -> Result:
         return Granted(fence) if fence > 0 else LOOK if fence else self._evicted
