@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -127,21 +128,92 @@ async def test_behind_those_who_post_nothing_a_waiter_soon_lists(connect, site, 
     assert sent["requests"] < 40
 
 
-def test_one_of_the_blockers_must_go_whatever_else_does():
+def ours(marker, sequence):
+    return f"_c_{sequence:08x}v{'0' * 27}-{marker}{sequence:010}"
+
+
+def test_a_view_grants_by_the_rule_and_one_of_the_blockers_must_go_whatever_else_does():
     chance = random.Random(2)
+    markers = ["lock-", "__READ__", "limit2-lock-", "limit5-lock-", "2of5-limit1-lock-", "3of100-limit1-lock-"]
     for _ in range(2000):
-        limits = chance.choices([1, 2, 3, 5, 100], k=chance.randint(2, 8))
-        names = [f"a-{chance.randint(1, min(each, 3))}of{each}-lock-{at:010}" for at, each in enumerate(limits)]
+        chosen = chance.choices(chance.sample(markers, chance.randint(1, 4)), k=chance.randint(2, 9))
+        names = [chance.choice([ours(each, at), f"a-{each}{at:010}"]) for at, each in enumerate(chosen)]
         *ahead, waiter = places = paths.places(names)
-        if granted(places) < len(places):
-            blockers = View(names).blockers(waiter)
-            assert granted([*(each for each in ahead if each.child in blockers), waiter]) <= len(blockers)
+        view, left = View(names), chance.sample(ahead, chance.randint(0, 1))
+        for each in left:
+            view.leave(each)
+        assert view.front() == names[: granted(places)]
+        there, blockers = [each for each in places if each not in left], view.blockers(waiter)
+        assert bool(blockers) == (granted(there) < len(there))
+        if blockers:
+            assert granted([*(each for each in there if each.child in blockers), waiter]) <= len(blockers)
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """The names that are parsed, or would be but for the cache."""
+    names, place = [], paths.place
+    monkeypatch.setattr(paths, "place", lambda child: names.append(child) or place(child))
+    return names
+
+
+@pytest.mark.parametrize("marker", ["limit2000-lock-", "2of4000-limit1-lock-"])
+def test_a_crowd_of_holders_is_not_parsed_one_by_one(parsed, marker):
+    *holders, waiter = [ours(marker, at) for at in range(2001)]
+    view = View([paths.twin_of(holders[0], paths.Stay(1, 1, 1)), *holders, waiter])
+    assert view.front() == holders == view.blockers(paths.place(waiter))[::-1]
+    assert len(parsed) < 10
+
+
+@pytest.mark.on("zookeeper")
+async def test_a_writer_does_not_count_the_readers_until_the_nearest_have_gone(connect, monkeypatch):
+    readers, writer, fronts, front = await connect(), await connect(), [], View.front
+    holds = [await readers.rwlock("x").read.acquire() for _ in range(20)]
+    waiter = await enqueue(readers, writer.lock("x"))
+    monkeypatch.setattr(View, "front", lambda view: fronts.append(view) or front(view))
+    for hold in reversed(holds):
+        await hold.release()
+    assert await (await soon(waiter)).release()
+    assert len(fronts) == 1
+
+
+@pytest.mark.on("zookeeper")
+async def test_tickets_that_may_stay_are_not_listed_for_as_they_go_while_others_keep_the_waiter_out(
+    connect, site, kazoo, namespace, sent
+):
+    client, tree, path = await connect(), kazoo(SimpleNamespace(port=site.ports[0])), f"/{namespace}/x"
+    tree.create(path)
+    prefixes = [ours("__READ__", at)[:-10].replace("v", "w") for at in range(10)]
+    first, *others = [tree.create(f"{path}/{each}", sequence=True) for each in prefixes]
+    waiter = await enqueue(client, client.lock("x"))
+    twin = tree.create(f"{path}/{paths.twin_of(others[0].rpartition('/')[2], paths.Stay(60_000, 1, 1))}")
+    known = client._sessions.current().backend._queues[path]
+    sent.clear()
+    for gone, nearest in pairwise([*reversed(others), first, twin]):
+        assert not sent["lists"]
+        tree.delete(gone)
+        await eventually(lambda: nearest.rpartition("/")[2] in known.watches or waiter.done())  # noqa: B023
+    assert not waiter.done()
+    tree.delete(twin)
+    assert await (await soon(waiter)).release()
+
+
+@pytest.mark.on("zookeeper")
+async def test_a_new_twin_does_not_have_the_queue_parsed(connect, site, kazoo, namespace, parsed):
+    client, tree, path = await connect(), kazoo(SimpleNamespace(port=site.ports[0])), f"/{namespace}/x"
+    tree.create(path)
+    batch = tree.transaction()
+    for at in range(200):
+        batch.create(f"{path}/{ours('__READ__', at)[:-10]}", sequence=True)
+    batch.commit()
+    assert await (await client.rwlock("x", min_hold=0.1).read.acquire()).release()
+    assert len(parsed) < 50
 
 
 def test_a_poster_removes_only_what_has_gone():
     names = [f"a-limit3-lock-{at:010}" for at in range(8)]
     view = View(names)
-    view.heed(View.poster(View([names[1], *names[4:]]).front()))
+    view.heed(View([names[1], *names[4:]]).poster(3))
     assert [each.sequence for each in view] == [1, 4, 5, 6, 7]
 
 

@@ -169,8 +169,9 @@ class Extras:
 
         if later := self._unannounced.pop(queue):
             self._list(channel, queue, later)
-        others = (each for each in paths.places(children_of(listed)) if each.child not in queue.nodes)
-        unnamed = not all(node.may_stay for node, _ in twinned)
+        unnamed, children = not all(node.may_stay for node, _ in twinned), children_of(listed)
+        suspects = filter(None, map(paths.place, children if unnamed else paths.unusual(children)))
+        others = (each for each in suspects if each.child not in queue.nodes)
         if isinstance(root, bytes) and any(
             paths.is_of_an_earlier_release(each.child) or (each.revocable and not each.stay and unnamed)
             for each in others

@@ -20,8 +20,9 @@ _TICKET = re.compile(
 )
 # Where Curator and earlier releases have a hyphen, a letter tells if it is reclaimed (r, s) and if it may stay (w, s).
 _OURS = re.compile(r"_c_[0-9a-f]{8}(?:[vw]|[rs]([0-9a-f]{16}))")
-_UNUSUAL = re.compile(r"\n(?!_c_.{8}[vw].{27}-(?:lock-|__READ__|__WRIT__|limit[0-9]+-lock-)[0-9]{10}\n)(.+)")
-_LETTER, _ID = 11, 39  # where that letter is, and where the id ends
+_MARKED = r"lock-|__READ__|__WRIT__|limit[0-9]+-lock-|[1-9][0-9]*of[0-9]+-limit1-lock-"
+_UNUSUAL = re.compile(rf"\n(?!_c_[0-9a-f]{{8}}[vw].{{27}}-(?:{_MARKED})[0-9]{{10}}\n)(.+)")
+_LETTER, ID = 11, 39  # where that letter is, and where the id ends
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\uf8ff\ufff0-\U0010ffff]|/\.{0,2}(/|$)")
 
 
@@ -48,7 +49,7 @@ class Place(NamedTuple):
     @property
     def id(self) -> str:
         """What a ticket shares with its twins alone."""
-        return self.child[:_ID] if self.revocable else self.child
+        return self.child[:ID] if self.revocable else self.child
 
 
 def encode(name: str) -> str:
@@ -100,13 +101,13 @@ def child_prefix(owner: str, ticket: Ticket, claim: int, may_stay: bool) -> str:
 
 def twin_of(child: str, stay: Stay) -> str:
     """It ends as its ticket's name does, so every library takes it for a ticket in the same place."""
-    return f"{child[:_ID]}-twin{stay.span},{stay.fence},{stay.since}{child[_ID:]}"
+    return f"{child[:ID]}-twin{stay.span},{stay.fence},{stay.since}{child[ID:]}"
 
 
 @lru_cache(maxsize=512)  # the front of a busy queue is read again and again
 def place(child: str) -> Place | None:
     ours = _OURS.match(child)
-    if (found := _TICKET.search(child, _ID if ours else 0)) is None:
+    if (found := _TICKET.search(child, ID if ours else 0)) is None:
         return None
     span, fence, since, permits, whole, share, reader, sequence = found.groups()
     position = min(int(sequence), LAST_SEQUENCE) if sequence[0] != "-" else LAST_SEQUENCE
@@ -120,7 +121,7 @@ def place(child: str) -> Place | None:
 
 def stay_of(child: str) -> Stay | None:
     """Its stay, if it is a twin."""
-    found = place(child) if child.startswith("-twin", _ID) else None
+    found = place(child) if child.startswith("-twin", ID) else None
     return found.stay if found else None
 
 

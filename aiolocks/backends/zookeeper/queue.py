@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate, takewhile
+from itertools import accumulate, filterfalse, takewhile
 from math import inf
 from operator import attrgetter
 
@@ -40,6 +40,7 @@ from .view import View, granted
 MOST_SHARED = 12_000  # tickets under a shared path: Curator cannot read a list of children that is over 1 MiB
 HEAVY = 4  # how many of those a ticket counts as if its name is longer, or it may have a twin
 LONG = 128  # tickets, from which a queue costs more to list than its front does to post and to read
+MOST_POSTED = 256  # holders; a larger crowd is listed instead
 MOST_LOOKS = 4  # in a row at the front, each of which led to a ticket that had gone, before the queue is listed
 
 UNLISTED = View([])  # nothing can join it, so all may share it
@@ -279,8 +280,8 @@ class Queue:
             if isinstance(answer, int) and answer != NO_NODE:
                 return self.decide(node, refusal(channel.where, answer, self.path))
             self.decide(node, GONE if answer == NO_NODE else REVOKED if node.revoked else WITHDRAWN)
-            if node.twins and self.waiting:
-                channel.once(self.refresh)
+            if self.waiting and node.place in self.view:  # it was kept there for its twin
+                self._drop(channel, node.place, may_stay=True)
 
         path = f"{self.path}/{node.child}"
         self.waiting.pop(node, None)
@@ -347,20 +348,15 @@ class Queue:
 
     def _evaluate(self, channel: Channel, watch: bool = True) -> bool:
         """Tell our waiters what is new to them, and watch what holds up the first. Returns whether it is blocked."""
-        view, entering = self.view, None
-        front = view.front()
-        for place in front:
-            if (node := self.nodes.get(place.child)) and node in self.waiting:
-                self.decide(entering := node, Granted(node.fence))
-        if entering is not None and 2 * view.listed >= LONG:  # others may have seen it longer
-            self._post(channel, entering, front)
+        view, entered = self.view, False
+        if not (blockers := self._blockers()) and (entered := self._admit(channel)):
+            blockers = self._blockers()
         if not self.waiting:
             self.waiting.clear()
-            alone = self.path_watched and entering is not None and not view.after(1)
+            alone = self.path_watched and entered and not view.after(1)
             self.view, self.blocked = view if alone else UNLISTED, False
             return False
-        first = min(map(_PLACE, self.waiting))
-        self.blocked = first in view
+        self.blocked = bool(blockers)
         if not self.blocked:
             if not self.listing:
                 channel.once(self.refresh)
@@ -371,19 +367,32 @@ class Queue:
         for node in untold:
             ahead = by_sequence.get(node.place.sequence - 1) or self.nodes.get(view.ahead_of(node.place))
             self.decide(node, Queued(node.fence, behind=ahead.ticket.number if ahead else None))
-        for child in view.blockers(first) if watch else ():
-            self.watches = self.watches or set()
-            if child not in self.watches and child not in self.nodes:  # our own are watched in any case
-                self.watches.add(child)
-                self.watch(channel, child)
+        if watch:
+            watches = self.watches = self.watches or set()
+            for child in filterfalse(watches.__contains__, blockers):
+                if child not in self.nodes:  # our own are watched in any case
+                    watches.add(child)
+                    self.watch(channel, child)
         return True
 
-    def _post(self, channel: Channel, node: Node, front: list[Place]) -> None:
+    def _blockers(self) -> list[str]:
+        return self.view.blockers(min(map(_PLACE, self.waiting))) if self.waiting else []
+
+    def _admit(self, channel: Channel) -> bool:
+        """Returns whether any of our waiters is granted."""
+        front = self.view.front() if self.waiting else []
+        entering = [node for node in filter(None, map(self.nodes.get, front)) if node in self.waiting]
+        for node in entering:
+            self.decide(node, Granted(node.fence))
+        if entering and 2 * self.view.listed >= LONG:  # others may have seen it longer
+            self._post(channel, entering[-1], len(front))
+        return bool(entering)
+
+    def _post(self, channel: Channel, node: Node, holders: int) -> None:
         """Tell those behind what is left at the front. A shared path's data is not ours to write."""
-        heir = self.view.after(len(front))
-        if not self.session.shared and heir not in self.nodes and (poster := View.poster(front)):
+        if not self.session.shared and self.view.after(holders) not in self.nodes and holders <= MOST_POSTED:
             # While our node is there, the path has not been made anew, with the same sequences.
-            channel.request(Guarded(write(poster), self.path), f"{self.path}/{node.child}")
+            channel.request(Guarded(write(self.view.poster(holders)), self.path), f"{self.path}/{node.child}")
 
     def _look(self, channel: Channel) -> None:
         """A ticket ahead has gone. The view still keeps us out, but may have others that have gone unwatched."""
@@ -426,11 +435,14 @@ class Queue:
             self.decide(node, GONE)
         if self.watches is not None:
             self.watches.discard(child)
-        if (place := paths.place(child) or NOWHERE) not in self.view:
-            return
-        if self.view.may_stay(place) or (node and node.twins):  # only a list shows whether a twin has taken its place
-            return channel.once(self.refresh)
-        self.view.remove(place)
+        if (place := paths.place(child) or NOWHERE) in self.view:
+            self._drop(channel, place, self.view.may_stay(place) or bool(node and node.twins))
+
+    def _drop(self, channel: Channel, place: Place, may_stay: bool) -> None:
+        if may_stay:
+            self.view.leave(place)
+        else:
+            self.view.remove(place)
         waiting = len(self.waiting)
         if self._evaluate(channel, watch=False):
             if len(self.waiting) == waiting:

@@ -7,17 +7,18 @@ a twin, which takes its ticket's place; see twins.py.
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from itertools import filterfalse, islice, tee
+from itertools import filterfalse, groupby, islice, tee
 from operator import add, attrgetter, itemgetter
 
-from ...tickets import count_granted
+from ...tickets import UNLIMITED, count_granted
 from . import paths
 from .paths import Place
 
-MOST_POSTED = 256  # holders; a larger crowd is listed instead
 _LIMIT, _PERMITS = attrgetter("limit"), attrgetter("permits")
 _DIGITS = 10  # of a sequence
 _CHILD, _SUFFIX = itemgetter(slice(_DIGITS, None)), itemgetter(slice(-_DIGITS, None))
+_ID = itemgetter(slice(paths.ID))
+_MARKER = itemgetter(slice(_DIGITS + paths.ID, 1 - _DIGITS))  # of a usual key; with one digit, it reads as a ticket
 _POSTER = re.compile(rb"front((?: \d{1,10})+)")
 
 
@@ -31,17 +32,13 @@ def _key(place: Place) -> str:
     return f"{place.sequence:010}{place.child}"
 
 
-def _parsed(order: Iterable[str]) -> Iterator[Place]:
-    return filter(None, map(paths.place, map(_CHILD, order)))
-
-
 class View:
     """It has one place for each ticket, so a twin counts only once its ticket has gone.
 
-    Few names in a long queue are ever looked at, so the usual ones are parsed only then.
+    A queue may be long, and have many holders. So the usual names are parsed only once for each run of like tickets.
     """
 
-    __slots__ = ("_last", "_order", "_twinned", "listed", "unusual")
+    __slots__ = ("_last", "_left", "_markers", "_order", "_twinned", "listed", "unusual")
 
     def __init__(self, children: list[str]) -> None:
         others = paths.unusual(children)
@@ -49,17 +46,21 @@ class View:
         order = self._order = list(map(add, map(_SUFFIX, usual), usual))
         self.unusual = paths.places(others) if others else []
         self._twinned: set[str] = set()
+        self._left: set[str] = set()  # keys of tickets that have gone, and are counted for the twins that they may have
+        self._markers: dict[str, str] = {}  # by key, where that does not show it
         if self.unusual:
             if twins := {each.id for each in self.unusual if each.stay}:
-                self._twinned = twins.intersection(each.id for each in paths.places(children) if not each.stay)
+                ids = [*map(_ID, usual), *(each.id for each in self.unusual if not each.stay)]
+                self._twinned = twins.intersection(ids)
             self.unusual = [each for each in self.unusual if not (each.stay and each.id in self._twinned)]
-            order += map(_key, self.unusual)
+            self._markers = {_key(each): f"-{each.permits}of{each.limit}-lock-0" for each in self.unusual}
+            order += self._markers
         order.sort()
         self._last = int(order[-1][:_DIGITS]) if order else -2  # the highest sequence that it accounts for
         self.listed = len(order)
 
     def __iter__(self) -> Iterator[Place]:
-        return _parsed(self._order)
+        return filter(None, map(paths.place, map(_CHILD, self._order)))
 
     def __contains__(self, place: Place) -> bool:
         return self.after(self._index(place)) == place.child != ""
@@ -89,30 +90,52 @@ class View:
         if place in self:
             del self._order[self._index(place)]
 
-    def front(self) -> list[Place]:
-        """Those that are granted."""
-        return list(islice(self, granted(self) if len(self._order) > 1 else 1))
+    def leave(self, place: Place) -> None:
+        """It has gone, but only a list can show that no twin has taken its place. So it still counts."""
+        self._left.add(_key(place))
+
+    def _fitting(self, keys: Iterable[str]) -> int:
+        """What `granted` gives for these, in one step for each run of like tickets."""
+        count, taken, tightest = 0, 0, UNLIMITED
+        if self._markers:
+            keys, again = tee(keys)
+            markers = map(self._markers.get, keys, map(_MARKER, again))
+        else:
+            markers = map(_MARKER, keys)
+        for marker, run in groupby(markers):
+            like = paths.place(marker)
+            assert like is not None
+            tightest = min(tightest, like.limit)
+            room = max(tightest - taken, 0) // like.permits
+            if (length := len(list(islice(run, room + 1)))) > room:
+                return count + room
+            count, taken = count + length, taken + length * like.permits
+        return count
+
+    def front(self) -> list[str]:
+        """The children that are granted."""
+        return list(map(_CHILD, self._order[: self._fitting(self._order) if len(self._order) > 1 else 1]))
 
     def blockers(self, waiter: Place) -> list[str]:
-        """Tickets ahead of a waiter, as few and as near as may be, one of which must go before it can be granted."""
-        taken, tightest, passed = waiter.permits, waiter, []
-        for place in _parsed(map(self._order.__getitem__, reversed(range(self._index(waiter))))):
-            passed.append(place)
-            taken, tightest = taken + place.permits, place if place.limit < tightest.limit else tightest
-            if taken > tightest.limit:
-                break
-        chosen = [] if tightest is waiter else [tightest]
-        taken = sum(each.permits for each in [waiter, *chosen])
-        for place in passed:
-            if taken <= tightest.limit and place is not tightest:
-                chosen.append(place)
-                taken += place.permits
-        return [each.child for each in chosen]
+        """Tickets ahead of a waiter, as few and as near as may be, one of which must go before it can be granted.
 
-    @staticmethod
-    def poster(front: list[Place]) -> bytes:
-        """It says that up to the last of these sequences, no others are left. Once true, that stays true."""
-        return b"front" + b"".join(b" %d" % each.sequence for each in front) if len(front) <= MOST_POSTED else b""
+        There are none if the view lacks it, or grants it, or would but for those that have left.
+        """
+        if waiter not in self or not (index := self._index(waiter)):
+            return []
+        back, again = tee(filterfalse(self._left.__contains__, map(self._order.__getitem__, range(index, -1, -1))))
+        fitting = self._fitting(back)
+        if len(passed := list(islice(again, fitting + 1))) == fitting:
+            return []
+        farthest = paths.place(_CHILD(passed[-1]))
+        if fitting > 1 and farthest and farthest.limit < waiter.limit:  # then fewer of the others may be needed
+            passed.insert(1, passed.pop())
+            del passed[self._fitting(passed) + 1 :]
+        return list(map(_CHILD, passed[1:]))
+
+    def poster(self, count: int) -> bytes:
+        """It says that up to the last of so many sequences, no others are left. Once true, that stays true."""
+        return b"front" + b"".join(b" %d" % int(each[:_DIGITS]) for each in self._order[:count])
 
     def heed(self, poster: bytes) -> None:
         if found := _POSTER.fullmatch(poster):
