@@ -140,6 +140,7 @@ def test_a_view_grants_by_the_rule_and_one_of_the_blockers_must_go_whatever_else
         names = [chance.choice([ours(each, at), f"a-{each}{at:010}"]) for at, each in enumerate(chosen)]
         *ahead, waiter = places = paths.places(names)
         view, left = View(names), chance.sample(ahead, chance.randint(0, 1))
+        assert view.blockers(waiter) is view.blockers(waiter)
         for each in left:
             view.leave(each)
         assert view.front() == names[: granted(places)]

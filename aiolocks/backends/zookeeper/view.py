@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import filterfalse, groupby, islice, tee
 from operator import add, attrgetter, itemgetter
+from sys import intern
 
 from ...tickets import UNLIMITED, count_granted
 from . import paths
@@ -18,7 +19,6 @@ _LIMIT, _PERMITS = attrgetter("limit"), attrgetter("permits")
 _DIGITS = 10  # of a sequence
 _CHILD, _SUFFIX = itemgetter(slice(_DIGITS, None)), itemgetter(slice(-_DIGITS, None))
 _ID = itemgetter(slice(paths.ID))
-_MARKER = itemgetter(slice(_DIGITS + paths.ID, 1 - _DIGITS))  # of a usual key; with one digit, it reads as a ticket
 _POSTER = re.compile(rb"front((?: \d{1,10})+)")
 
 
@@ -32,13 +32,21 @@ def _key(place: Place) -> str:
     return f"{place.sequence:010}{place.child}"
 
 
+class _Markers(dict[str, str]):
+    """By key. Each reads as a ticket of the same limit and permits, and those that are alike are one object."""
+
+    def __missing__(self, key: str) -> str:
+        marker = self[key] = intern(key[_DIGITS + paths.ID : 1 - _DIGITS])  # a usual name's, and one digit
+        return marker
+
+
 class View:
     """It has one place for each ticket, so a twin counts only once its ticket has gone.
 
     A queue may be long, and have many holders. So the usual names are parsed only once for each run of like tickets.
     """
 
-    __slots__ = ("_last", "_left", "_markers", "_order", "_twinned", "listed", "unusual")
+    __slots__ = ("_asked", "_blockers", "_last", "_left", "_markers", "_order", "_twinned", "listed", "unusual")
 
     def __init__(self, children: list[str]) -> None:
         others = paths.unusual(children)
@@ -47,13 +55,15 @@ class View:
         self.unusual = paths.places(others) if others else []
         self._twinned: set[str] = set()
         self._left: set[str] = set()  # keys of tickets that have gone, and are counted for the twins that they may have
-        self._markers: dict[str, str] = {}  # by key, where that does not show it
+        self._markers = _Markers()
+        self._asked: tuple[Place, int, int] | None = None
+        self._blockers: list[str] = []
         if self.unusual:
             if twins := {each.id for each in self.unusual if each.stay}:
                 ids = [*map(_ID, usual), *(each.id for each in self.unusual if not each.stay)]
                 self._twinned = twins.intersection(ids)
             self.unusual = [each for each in self.unusual if not (each.stay and each.id in self._twinned)]
-            self._markers = {_key(each): f"-{each.permits}of{each.limit}-lock-0" for each in self.unusual}
+            self._markers.update((_key(each), f"-{each.permits}of{each.limit}-lock-0") for each in self.unusual)
             order += self._markers
         order.sort()
         self._last = int(order[-1][:_DIGITS]) if order else -2  # the highest sequence that it accounts for
@@ -88,7 +98,7 @@ class View:
 
     def remove(self, place: Place) -> None:
         if place in self:
-            del self._order[self._index(place)]
+            self._markers.pop(self._order.pop(self._index(place)), None)
 
     def leave(self, place: Place) -> None:
         """It has gone, but only a list can show that no twin has taken its place. So it still counts."""
@@ -97,12 +107,7 @@ class View:
     def _fitting(self, keys: Iterable[str]) -> int:
         """What `granted` gives for these, in one step for each run of like tickets."""
         count, taken, tightest = 0, 0, UNLIMITED
-        if self._markers:
-            keys, again = tee(keys)
-            markers = map(self._markers.get, keys, map(_MARKER, again))
-        else:
-            markers = map(_MARKER, keys)
-        for marker, run in groupby(markers):
+        for marker, run in groupby(map(self._markers.__getitem__, keys)):
             like = paths.place(marker)
             assert like is not None
             tightest = min(tightest, like.limit)
@@ -123,10 +128,18 @@ class View:
         """
         if waiter not in self or not (index := self._index(waiter)):
             return []
-        back, again = tee(filterfalse(self._left.__contains__, map(self._order.__getitem__, range(index, -1, -1))))
-        fitting = self._fitting(back)
-        if len(passed := list(islice(again, fitting + 1))) == fitting:
+        # Those ahead can only be removed or leave, so these two counts show any change among them.
+        if (asked := (waiter, index, len(self._left))) != self._asked:
+            self._asked, self._blockers = asked, self._find_blockers(waiter, index)
+        return self._blockers
+
+    def _find_blockers(self, waiter: Place, index: int) -> list[str]:
+        passed = self._order[index::-1]
+        if self._left:
+            passed = list(filterfalse(self._left.__contains__, passed))
+        if (fitting := self._fitting(passed)) == len(passed):
             return []
+        del passed[fitting + 1 :]
         farthest = paths.place(_CHILD(passed[-1]))
         if fitting > 1 and farthest and farthest.limit < waiter.limit:  # then fewer of the others may be needed
             passed.insert(1, passed.pop())
