@@ -180,8 +180,9 @@ async def test_a_writer_does_not_count_the_readers_until_the_nearest_have_gone(c
 
 @pytest.mark.on("zookeeper")
 async def test_tickets_that_may_stay_are_not_listed_for_as_they_go_while_others_keep_the_waiter_out(
-    connect, site, kazoo, namespace, sent
+    connect, site, kazoo, namespace, sent, monkeypatch
 ):
+    monkeypatch.setattr(queue, "MOST_LOOKS", 100)  # a delete may overtake the watch
     client, tree, path = await connect(), kazoo(SimpleNamespace(port=site.ports[0])), f"/{namespace}/x"
     tree.create(path)
     prefixes = [ours("__READ__", at)[:-10].replace("v", "w") for at in range(10)]
