@@ -126,7 +126,7 @@ class View:
 
         There are none if the view lacks it, or grants it, or would but for those that have left.
         """
-        if waiter not in self or not (index := self._index(waiter)):
+        if len(self._order) < 2 or self.after(index := self._index(waiter)) != waiter.child:
             return []
         # Those ahead can only be removed or leave, so these two counts show any change among them.
         if (asked := (waiter, index, len(self._left))) != self._asked:
