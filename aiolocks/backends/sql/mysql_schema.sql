@@ -174,7 +174,8 @@ END //
 -- Each line of `steps` is JSON: a verb, a queue, a ticket, its stay and note, and then what it takes to store it.
 -- The answer has a row for each ticket that was found, and a later row about a ticket replaces an earlier one.
 CREATE PROCEDURE aiolocks_apply(
-    space BLOB, caller BLOB, lease BIGINT, steps LONGBLOB, stale BOOL, life BIGINT, moment BIGINT, INOUT answer LONGBLOB
+    space BLOB, caller BLOB, lease BIGINT, steps LONGBLOB, stale BOOL, whole BOOL, life BIGINT, moment BIGINT,
+    INOUT answer LONGBLOB
 ) SQL SECURITY INVOKER BEGIN
     DECLARE line TEXT CHARACTER SET utf8mb4;
     DECLARE verb, hash, id, ahead VARBINARY(48);
@@ -189,7 +190,7 @@ CREATE PROCEDURE aiolocks_apply(
             SET crowded = verb = 'sweep';
             SELECT TRUE INTO crowded FROM aiolocks_tickets FORCE INDEX (in_order)
             WHERE queue = hash AND granted = 0 LIMIT 1;
-            IF crowded THEN
+            IF crowded AND whole THEN  -- in older data, a holder that seems dead may have renewed since
                 CALL aiolocks_settle(hash, caller, moment, answer);
             END IF;
         ELSE
@@ -273,7 +274,7 @@ CREATE PROCEDURE aiolocks_batch(
     END IF;
     SELECT generation > attempt INTO void FROM aiolocks_reconnects WHERE owner = caller;
     IF void IS NOT TRUE THEN
-        CALL aiolocks_apply(space, caller, lease, steps, stale, life, moment, answer);
+        CALL aiolocks_apply(space, caller, lease, steps, stale, whole, life, moment, answer);
     END IF;
 
     IF amendment IS NOT NULL OR (stale AND caller <> '') THEN
@@ -285,6 +286,9 @@ CREATE PROCEDURE aiolocks_batch(
             DELETE FROM aiolocks_fences;
             DELETE FROM aiolocks_lives;
             DELETE FROM aiolocks_tickets WHERE queue = '';
+            IF NOT whole THEN  -- or one might take a holder's place before it reclaims
+                DELETE FROM aiolocks_tickets WHERE granted = 0;
+            END IF;
             INSERT INTO aiolocks_tickets (ticket, seal) VALUES (life, 16777215);
             INSERT INTO aiolocks_lives
             VALUES (life, evicted, amendment, badges, @aiolocks_run, IF(durable, @aiolocks_home, NULL));
