@@ -15,7 +15,7 @@ from ..lab.sites import Site
 
 @pytest.mark.heavy
 async def test_holders_outlast_the_leaders_death_and_a_rolling_restart(own, open_client):
-    site = await own("ensemble")
+    site = await own("ensemble", init_limit=8)  # ticks, which a failed round of an election takes: here, only a blip
     clients = [open_client(site.url, lease=15) for _ in range(3)]
     holds = [await client.lock(f"kept{index}").acquire() for index, client in enumerate(clients)]
     async with Contention(clients) as contention:

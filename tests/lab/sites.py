@@ -100,9 +100,9 @@ def cluster_is_whole(server, size):
     return "cluster_state:ok" in server.admin.execute_command("CLUSTER", "INFO") and max(len(known), shards) == size
 
 
-def _ensemble(stack, sync_limit=8):
+def _ensemble(stack, sync_limit=8, init_limit=40):
     members = [f"server.{number}={HOST}:{free_port()}:{free_port()}" for number in (1, 2, 3)]
-    servers = [ZooKeeper("initLimit=40", f"syncLimit={sync_limit}", *members) for _ in members]
+    servers = [ZooKeeper(f"initLimit={init_limit}", f"syncLimit={sync_limit}", *members) for _ in members]
     for number, server in enumerate(servers, 1):
         server.main = "org.apache.zookeeper.server.quorum.QuorumPeerMain"
         (server.folder / "data" / "myid").write_text(str(number))
