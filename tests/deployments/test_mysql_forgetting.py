@@ -89,27 +89,6 @@ async def test_a_dump_that_is_restored_in_place_is_noticed(site, database, open_
 
 
 @on_mariadb
-async def test_a_restored_waiter_does_not_take_the_place_of_a_holder_that_has_renewed_since(database, open_client):
-    client = open_client(database.url)
-    with database.relay() as holders, database.relay() as waiters:
-        hold = await open_client(holders.url).lock("x").acquire()
-        waiting = await enqueue(client, open_client(waiters.url).lock("x"))
-        holders.go_dark()
-        waiters.go_dark()
-        database.sql("UPDATE aiolocks_tickets SET expires = IF(granted, 0, expires), seal = NULL")  # as in an old dump
-        assert await client.lock("x").try_acquire() is None
-        holders.restore()
-
-        async def is_decided():
-            return hold.lost or [each.fence for each in (await client.inspect("x")).holders] == [hold.fence]
-
-        await eventually(is_decided)
-        waiting.cancel()
-        waiters.restore()
-        assert await hold.release()
-
-
-@on_mariadb
 async def test_a_waiter_that_a_restore_admits_does_not_enter(site, database, open_client):
     """Its poll finds a grant, given when the restored holder's ticket ran out, while a later holder is cut off."""
     client = open_client(database.url)

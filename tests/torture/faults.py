@@ -142,6 +142,16 @@ def truncate_mysql(rng, site):
     site.servers[0].sql(*(f"TRUNCATE locks.aiolocks_{table}" for table in rng.sample(["tickets", "lives"], 2)))
 
 
+def restore_postgres(rng, site):
+    """Of a moment before, into the running server. It may lose a deadlock with a client, and then changes nothing."""
+    server = site.servers[-1]
+    server.run("pg_dump", "-d", server.url, "--clean", "-f", "dump.sql")
+    time.sleep(rng.uniform(0, 0.5))
+    began = time.monotonic()
+    server.run("psql", "-d", server.url, "--single-transaction", "-f", "dump.sql")
+    return [(began, time.monotonic())]
+
+
 def restore_dump(rng, site):
     """Of a moment before, into the running server. A client may make a table or a row first, which is an error."""
     [server] = site.servers
@@ -226,18 +236,18 @@ OF_SERVERS = {
     "redlock": [*RESTARTS, flush, stop_server],
     "zookeeper": [restart_server, restart_wiped, stop_server],
     "ensemble": [restart_server, stop_server],
-    "postgres": [restart_server, truncate],
-    "pgbouncer": [restart_server, truncate],
+    **{name: [restart_server, truncate, restore_postgres] for name in ("postgres", "pgbouncer")},
     **{name: [restart_server, truncate_mysql, restore_dump, stop_server] for name in ("mariadb", "mysql")},
 }
 
 # These count towards the excuse for a loss, for as long as they last. A stopped or blocked client records its own
 # stall. No other fault may cost a hold.
 OUTAGES = {
-    go_dark, crawl, restart_server, restart_wiped, *RESTARTS, restore_dump, stop_server, kill_primary, fail_over,
+    go_dark, crawl, restart_server, restart_wiped, *RESTARTS, restore_dump, restore_postgres, stop_server,
+    kill_primary, fail_over,
 }  # fmt: skip
 
 # A server that is emptied while it runs lists the holders by their connections. Nobody can know of one that has
 # none at that moment, so these are not combined.
-EMPTYING = {flush, truncate, truncate_mysql, restore_dump}
+EMPTYING = {flush, truncate, truncate_mysql, restore_dump, restore_postgres}
 DISCONNECTING = {go_dark, reset, crawl, lose_reply}

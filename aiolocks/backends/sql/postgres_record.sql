@@ -164,6 +164,11 @@ BEGIN
         IF raised > coalesce(pg_sequence_last_value('aiolocks_fence'), 0) THEN
             ignored := setval('aiolocks_fence', raised);
         END IF;
+        -- In older data, a holder that seems dead may have renewed since. So none is dropped until the record is sealed,
+        -- and then each has a lease to say so. Waiters must stay, since after a crash one may be an older client's holder.
+        IF memory.record IS NOT NULL AND (memory.whole OR memory.same_run) IS NOT TRUE THEN
+            UPDATE aiolocks_tickets SET expires = greatest(expires, aiolocks_now() + lease) WHERE granted;
+        END IF;
         INSERT INTO aiolocks_format SELECT 1 WHERE NOT EXISTS (SELECT FROM aiolocks_format);
         INSERT INTO aiolocks_record  -- after a clean restart, those who cannot answer need not be waited out
         VALUES (true, amendment, ARRAY(
@@ -215,7 +220,7 @@ $$;
 -- after the `horizon`, and leaves one if that was far. Such a bound stays true, since tickets join at the back and
 -- renewals only put expiry off.
 CREATE OR REPLACE FUNCTION aiolocks_soonest(
-    space bytea, line bytea, floor bigint, ceiling bigint, horizon bigint, OUT bound bigint
+    space bytea, line bytea, floor bigint, horizon bigint, ceiling bigint = 9223372036854775807, OUT bound bigint
 ) LANGUAGE plpgsql AS $$
 DECLARE
     waiter record;
@@ -308,9 +313,9 @@ BEGIN
         WHERE ctid = ANY (ARRAY(SELECT place FROM aiolocks_line(space, line, floor) WHERE standing = 2 AND unflushed));
     END IF;
     IF waits AND ours <> '{}' THEN
-        SELECT aiolocks_soonest(space, line, floor, max((
+        SELECT aiolocks_soonest(space, line, floor, horizon, max((
             SELECT fence FROM aiolocks_tickets WHERE (namespace, name, ticket) = (space, line, id)
-        )), horizon) INTO bound FROM unnest(ours) id;
+        ))) INTO bound FROM unnest(ours) id;
         IF bound <= moment THEN
             DELETE FROM aiolocks_tickets WHERE ctid = ANY (ARRAY(
                 SELECT place FROM aiolocks_line(space, line, floor) WHERE standing IN (0, 1, 2) AND expires <= moment
@@ -476,7 +481,7 @@ BEGIN
     IF placed < steps THEN  -- a renewal looks further ahead, so that its waiter need not look again before the next
         SELECT concat(answer, string_agg(aiolocks_settle(
             space, names[i], floors[i], caller, tickets[i],
-            ARRAY(SELECT tickets[j] FROM unnest(array_positions(names, names[i])) j WHERE j > drops),
+            ARRAY(SELECT tickets[j] FROM unnest(array_positions(names, names[i])) j WHERE j > drops AND sealed),
             moment, moment + lease / 2 * (keeps > drops)::integer
         ), '')) INTO answer
         FROM generate_series(1, steps) i WHERE array_position(names, names[i]) = i
@@ -524,7 +529,7 @@ BEGIN
         IF FOUND THEN
             RETURN NULL;
         ELSIF waits THEN
-            bound := least(moment + lease, coalesce(bound, aiolocks_soonest(space, line, floor, 9223372036854775807, moment)));
+            bound := least(moment + lease, coalesce(bound, aiolocks_soonest(space, line, floor, moment)));
             IF bound > moment AND NOT starts_with(ahead, caller || ':') THEN
                 lazy := aiolocks_skip_flush() IS NOT NULL;
             END IF;
