@@ -132,14 +132,17 @@ async def _many_holds(site, count=100_000):
 
     async with aiolocks.connect(site.url) as client:
         holds = []
-        await take(0, count * 9 // 10)
+        await take(0, count // 10)
         gc.collect()
         tracemalloc.start()
-        await take(count * 9 // 10, count)
+        await take(count // 10, count // 5)
         await asyncio.sleep(1)
         gc.collect()
         size = tracemalloc.get_traced_memory()[0] / (count // 10)
-        tracemalloc.stop()
+        tracemalloc.stop()  # early, for the allocator takes some 15 ms to tidy up after it, at a later call
+        await take(count // 5, count)
+        await asyncio.sleep(1)
+        gc.collect()
         if site.name == "redis":
             site.servers[0].admin.config_set("slowlog-log-slower-than", 200)
             site.servers[0].admin.slowlog_reset()

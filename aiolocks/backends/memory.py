@@ -131,8 +131,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _settled(key: Key, now: float) -> _Queue:
-    """Takes it out, until it is stored again."""
-    if (queue := _queues.pop(key, None)) is None:
+    if (queue := _queues.get(key)) is None:
         return _Queue()
     queue.settle(now)
     return queue
@@ -142,6 +141,8 @@ def _store(key: Key, queue: _Queue, now: float, asking: Ticket | None = None) ->
     queue.settle(now, asking)
     if queue.holders:
         _queues[key] = queue
+    else:
+        _queues.pop(key, None)
 
 
 @contextmanager
