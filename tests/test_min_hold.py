@@ -117,7 +117,7 @@ async def test_every_kind_stays_with_its_own_share(connect):
         assert await rival.names() == sorted("srabc")
 
 
-@pytest.mark.on("memory")
+@pytest.mark.on("memory", "redis", "postgres", "mariadb", "sqlite")
 async def test_one_waiter_looks_for_those_behind_it_and_the_next_when_it_gives_up(connect, monkeypatch):
     client, rival, looks = await connect(), await connect(), set()
     hold = await client.lock("x", min_hold=3).acquire()

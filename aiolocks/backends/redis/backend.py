@@ -81,6 +81,7 @@ class Call:
 class RedisBackend(Backend):
     mode = "standalone"
     writes_at_once = True
+    relays_pushes = False
 
     def __init__(
         self, make_node: MakeNode | None, settings: Settings, listener: Listener, hint: Hint | None = None
@@ -298,9 +299,8 @@ class RedisBackend(Backend):
         if not push[2]:
             return self.listener.doubt(slot)
         number, fence = map(int, push[2].split())
-        # Our WAIT does not cover another client's write, so with replicas we make one of our own. And a cluster's bus
-        # brings the pushes of every node, even of a primary that has yet to learn that it has been replaced.
-        doubtful = slot.subscribed is None or slot.subscribed.facts.replicas or self.mode == "cluster"
+        # Our WAIT does not cover another client's write, so with replicas we make one of our own.
+        doubtful = slot.subscribed is None or slot.subscribed.facts.replicas or self.relays_pushes
         self.listener.pushed(number, AGAIN if fence > 0 and doubtful else self._news(fence))
 
     def _news(self, fence: int) -> Result:

@@ -40,6 +40,7 @@ class ClusterBackend(RedisBackend):
 
     mode = "cluster"
     writes_at_once = False  # the calls of many slots share a write
+    relays_pushes = True  # those of every node, even of a primary that has yet to learn that it has been replaced
     early = 1000  # a few steps would be spread over as many calls
 
     def __init__(self, seeds: list[Endpoint], remap: Remap, settings: Settings, listener: Listener) -> None:

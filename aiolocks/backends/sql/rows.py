@@ -58,7 +58,7 @@ class Rows:
             if visit or not stale:
                 state.fence = max(state.fence, self._fence)  # in case the wall clock has gone back too
             rows = self._apply(change, state, stale)
-            rings = [(row[0], row[1]) for row in rows if row[2]] + (self._nudge(change) if change.extras else [])
+            rings = [(row[0], row[1]) for row in rows if row[2]] + self._nudge(change)
             state.evictions += not change.owner
             file.execute("sqlite_set_state", state.fence, state.latest, state.serial, state.record, state.evictions)
         mine = f"{change.owner}:"

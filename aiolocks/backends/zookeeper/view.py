@@ -7,15 +7,15 @@ a twin, which takes its ticket's place; see twins.py.
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import filterfalse, groupby, islice, tee
 from operator import add, attrgetter, itemgetter
-from sys import intern
 
 from ...tickets import UNLIMITED, count_granted
 from . import paths
 from .paths import Place
 
-_LIMIT, _PERMITS = attrgetter("limit"), attrgetter("permits")
+_LIMIT, _PERMITS, _WEIGHT = attrgetter("limit"), attrgetter("permits"), attrgetter("limit", "permits")
 _DIGITS = 10  # of a sequence
 _CHILD, _SUFFIX = itemgetter(slice(_DIGITS, None)), itemgetter(slice(-_DIGITS, None))
 _ID = itemgetter(slice(paths.ID))
@@ -32,12 +32,19 @@ def _key(place: Place) -> str:
     return f"{place.sequence:010}{place.child}"
 
 
-class _Markers(dict[str, str]):
-    """By key. Each reads as a ticket of the same limit and permits, and those that are alike are one object."""
+@lru_cache(maxsize=512)
+def _weigh(marker: str) -> tuple[int, int]:
+    like = paths.place(f"{marker}0")
+    assert like is not None
+    return _WEIGHT(like)
 
-    def __missing__(self, key: str) -> str:
-        marker = self[key] = intern(key[_DIGITS + paths.ID : 1 - _DIGITS])  # a usual name's, and one digit
-        return marker
+
+class _Weights(dict[str, tuple[int, int]]):
+    """Limits and permits, by key. Those of the usual names are read when they are first needed."""
+
+    def __missing__(self, key: str) -> tuple[int, int]:
+        weight = self[key] = _weigh(key[_DIGITS + paths.ID : -_DIGITS])
+        return weight
 
 
 class View:
@@ -46,7 +53,7 @@ class View:
     A queue may be long, and have many holders. So the usual names are parsed only once for each run of like tickets.
     """
 
-    __slots__ = ("_asked", "_blockers", "_last", "_left", "_markers", "_order", "_twinned", "listed", "unusual")
+    __slots__ = ("_asked", "_blockers", "_last", "_left", "_order", "_twinned", "_weights", "listed", "unusual")
 
     def __init__(self, children: list[str]) -> None:
         others = paths.unusual(children)
@@ -55,7 +62,7 @@ class View:
         self.unusual = paths.places(others) if others else []
         self._twinned: set[str] = set()
         self._left: set[str] = set()  # keys of tickets that have gone, and are counted for the twins that they may have
-        self._markers = _Markers()
+        self._weights = _Weights()
         self._asked: tuple[Place, int, int] | None = None
         self._blockers: list[str] = []
         if self.unusual:
@@ -63,8 +70,8 @@ class View:
                 ids = [*map(_ID, usual), *(each.id for each in self.unusual if not each.stay)]
                 self._twinned = twins.intersection(ids)
             self.unusual = [each for each in self.unusual if not (each.stay and each.id in self._twinned)]
-            self._markers.update((_key(each), f"-{each.permits}of{each.limit}-lock-0") for each in self.unusual)
-            order += self._markers
+            self._weights.update((_key(each), _WEIGHT(each)) for each in self.unusual)
+            order += self._weights
         order.sort()
         self._last = int(order[-1][:_DIGITS]) if order else -2  # the highest sequence that it accounts for
         self.listed = len(order)
@@ -98,7 +105,7 @@ class View:
 
     def remove(self, place: Place) -> None:
         if place in self:
-            self._markers.pop(self._order.pop(self._index(place)), None)
+            self._weights.pop(self._order.pop(self._index(place)), None)
 
     def leave(self, place: Place) -> None:
         """It has gone, but only a list can show that no twin has taken its place. So it still counts."""
@@ -107,14 +114,12 @@ class View:
     def _fitting(self, keys: Iterable[str]) -> int:
         """What `granted` gives for these, in one step for each run of like tickets."""
         count, taken, tightest = 0, 0, UNLIMITED
-        for marker, run in groupby(map(self._markers.__getitem__, keys)):
-            like = paths.place(marker)
-            assert like is not None
-            tightest = min(tightest, like.limit)
-            room = max(tightest - taken, 0) // like.permits
+        for (limit, permits), run in groupby(map(self._weights.__getitem__, keys)):
+            tightest = min(tightest, limit)
+            room = max(tightest - taken, 0) // permits
             if (length := len(list(islice(run, room + 1)))) > room:
                 return count + room
-            count, taken = count + length, taken + length * like.permits
+            count, taken = count + length, taken + length * permits
         return count
 
     def front(self) -> list[str]:
@@ -126,8 +131,9 @@ class View:
 
         There are none if the view lacks it, or grants it, or would but for those that have left.
         """
-        if len(self._order) < 2 or self.after(index := self._index(waiter)) != waiter.child:
+        if len(self._order) < 2 or waiter not in self:
             return []
+        index = self._index(waiter)
         # Those ahead can only be removed or leave, so these two counts show any change among them.
         if (asked := (waiter, index, len(self._left))) != self._asked:
             self._asked, self._blockers = asked, self._find_blockers(waiter, index)
