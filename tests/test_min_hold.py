@@ -44,6 +44,21 @@ async def test_the_exit_does_not_wait_and_a_local_heir_does(connect):
     await emptied(client)
 
 
+async def test_an_inner_one_counts_in_an_heir_that_leaves_at_once(connect):
+    async def job():
+        async with client.lock("x"), client.lock("x", min_hold=LONG):
+            pass
+
+    client, rival = await connect(), await connect()
+    async with client.lock("x"):
+        heir = asyncio.create_task(job())
+        await queued(client, 1)
+    await soon(heir)
+    await client.aclose()
+    assert await rival.lock("x").try_acquire() is None
+    assert await soon(rival.force_release("x", at_once=True)) == 1
+
+
 @pytest.mark.without("memory")
 async def test_it_outlasts_a_process_that_dies_on_entry_by_several_leases(connect, site, namespace, run_python):
     program = """if True:

@@ -53,14 +53,17 @@ CREATE PROCEDURE aiolocks_primary() SQL SECURITY INVOKER BEGIN
     END IF;
 END //
 
--- The present life; whether no ticket has been lost since it began; and whether no connection has.
+-- The present life; whether no ticket has been lost since it began; and whether no connection has. Tickets outlast a
+-- run only in the same home, and if commits are durable.
 CREATE PROCEDURE aiolocks_recall(
-    OUT life BIGINT, OUT evicted BIGINT, OUT on_record BLOB, OUT whole BOOL, OUT same_run BOOL
+    OUT life BIGINT, OUT evicted BIGINT, OUT on_record BLOB, OUT whole BOOL, OUT same_run BOOL, OUT durable BOOL
 ) SQL SECURITY INVOKER BEGIN
     CALL aiolocks_primary();
-    SET life = 0, evicted = 0, on_record = '', whole = FALSE, same_run = FALSE;
-    SELECT l.began, l.evictions, l.record, t.seal <=> 16777215, l.run <=> @aiolocks_run
-    INTO life, evicted, on_record, whole, same_run
+    SET life = 0, evicted = 0, on_record = '', whole = FALSE, same_run = FALSE,
+        durable = @@innodb_flush_log_at_trx_commit = 1 AND (@@sync_binlog = 1 OR NOT @@log_bin);
+    SELECT l.began, l.evictions, l.record, l.run <=> @aiolocks_run,
+           t.seal <=> 16777215 AND (l.run <=> @aiolocks_run OR (durable AND l.home <=> @aiolocks_home))
+    INTO life, evicted, on_record, same_run, whole
     FROM aiolocks_lives l LEFT JOIN aiolocks_tickets t ON t.ticket = CAST(l.began AS BINARY)
     ORDER BY l.began DESC LIMIT 1;
 END //
@@ -213,7 +216,7 @@ CREATE PROCEDURE aiolocks_apply(
                 SET its_fence = NULL;
             ELSEIF verb <> 'drop' THEN
                 UPDATE aiolocks_tickets SET expires = ends_at, note = its_note, news = NULL WHERE ticket = id;
-            ELSEIF stay > 0 AND is_granted AND NOT is_revoked THEN
+            ELSEIF stay > 0 AND NOT is_revoked THEN  -- an heir may leave before it is granted here
                 UPDATE aiolocks_tickets SET expires = moment + stay, note = its_note, news = NULL WHERE ticket = id;
                 UPDATE aiolocks_tickets FORCE INDEX (in_order) SET news = SUBSTRING_INDEX(ticket, ':', 1)
                 WHERE queue = hash AND granted = 0;
@@ -259,7 +262,7 @@ CREATE PROCEDURE aiolocks_batch(
 
     CALL aiolocks_lock(stripes, TRUE);
     START TRANSACTION;
-    CALL aiolocks_recall(life, evicted, on_record, whole, same_run);
+    CALL aiolocks_recall(life, evicted, on_record, whole, same_run, durable);
     SET moment = TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6));
     SET stale = NOT (whole AND same_run AND on_record = known);
 
@@ -278,7 +281,6 @@ CREATE PROCEDURE aiolocks_batch(
     END IF;
 
     IF amendment IS NOT NULL OR (stale AND caller <> '') THEN
-        SET durable = @@innodb_flush_log_at_trx_commit = 1 AND (@@sync_binlog = 1 OR NOT @@log_bin);
         SELECT COALESCE(MAX(fence), life) INTO counter FROM aiolocks_fences WHERE began = life;
         IF begins AND on_record = known THEN
             CALL aiolocks_present(badges);
@@ -300,12 +302,11 @@ CREATE PROCEDURE aiolocks_batch(
             UPDATE aiolocks_lives SET record = IF(amendment = '', record, amendment),
                 roll = IF(settled, REPLACE(roll, CONCAT(' ', @aiolocks_badge, ' '), ''), roll) WHERE began = life;
         END IF;
-        CALL aiolocks_recall(life, evicted, on_record, whole, same_run);
+        CALL aiolocks_recall(life, evicted, on_record, whole, same_run, durable);
         IF whole AND same_run THEN
             SELECT roll INTO badges FROM aiolocks_lives WHERE began = life;
         ELSE
             CALL aiolocks_present(badges);
-            SELECT whole AND durable AND home <=> @aiolocks_home INTO whole FROM aiolocks_lives WHERE began = life;
         END IF;
         SELECT EXISTS (SELECT 1 FROM aiolocks_tickets) INTO used;
     END IF;

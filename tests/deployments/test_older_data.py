@@ -10,31 +10,39 @@ from ..lab.sites import Site
 from .test_mysql import Database
 from .test_sql import direct
 
+AGE = "UPDATE aiolocks_tickets SET expires = CASE WHEN granted THEN 0 ELSE expires END"
+SIGNS = {
+    ("mariadb", "dump"): "UPDATE aiolocks_tickets SET seal = NULL",
+    ("mariadb", "replica"): "UPDATE aiolocks_lives SET run = 'another', home = 'another'",
+    ("postgres", "dump"): "UPDATE aiolocks_seal SET one = true",
+    ("postgres", "replica"): "DELETE FROM aiolocks_seal",
+}
 
-@pytest.fixture
-async def dumped(site, namespace):
-    """The URL of a new database, and a function that makes its tables look restored."""
-    age = "UPDATE aiolocks_tickets SET expires = CASE WHEN granted THEN 0 ELSE expires END"
+
+@pytest.fixture(params=["dump", "replica"])
+async def older(request, site, namespace):
+    """The URL of a new database, and a function that makes its tables look like those of an old dump or replica."""
+    sign = SIGNS[site.name, request.param]
     if site.name == "mariadb":
         with (database := Database(site, namespace)).admin:
 
             async def restore():
-                database.sql(f"{age}, seal = NULL")
+                database.sql("BEGIN", AGE, sign, "COMMIT")
 
             yield database.url, restore
     else:
         async with direct(site.url) as admin:
             await admin.execute(f"CREATE DATABASE {namespace}")
         async with direct(url := site.url.removesuffix("postgres") + namespace) as admin:
-            yield url, lambda: admin.execute(f"{age}, soonest = NULL; UPDATE aiolocks_seal SET one = true")
+            yield url, lambda: admin.execute(f"{AGE}, soonest = NULL; {sign}")
 
 
 @pytest.mark.on("postgres", "mariadb")
 @pytest.mark.parametrize("first", ["newcomer", "waiter", "listing"])
 async def test_a_restored_waiter_does_not_take_the_place_of_a_holder_that_has_renewed_since(
-    site, dumped, open_client, first
+    site, older, open_client, first
 ):
-    url, restore = dumped
+    url, restore = older
     client = open_client(url)
     with contextlib.ExitStack() as stack:
         relays = [stack.enter_context(Relay(Site(site.name, url, site.ports))) for _ in range(3)]
