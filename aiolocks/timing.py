@@ -57,6 +57,7 @@ STEADY = 30.0  # a connection that lasts this long clears the server's record of
 
 # A server that forgets
 RETURN = 0.95  # for clients in reach to reconnect to a server that has just come up: over LONGEST_REDIAL
+ROLL_CALL = 4.0  # that a client with no tickets tries to answer one, through a failover's resets and redirections
 REVISIT = 600.0  # between looks at its record, which keep the leases listed there to those in use
 
 # Fenced transactions

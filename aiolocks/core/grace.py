@@ -63,9 +63,8 @@ class Grace:
         self._missed |= missed
         self.visit_at, self.ready, self.resting = -inf, False, False
 
-    def reconnect(self, idle: bool) -> None:
+    def reconnect(self) -> None:
         self.text, self._wanted = "", None  # so that the next batch brings a sighting, and amends nothing before
-        self.resting |= idle
         self.visit_at = self.visit_at if self.ready else -inf
 
     def may_reclaim_after(self, batch: Batch) -> bool:

@@ -57,6 +57,7 @@ class Lane:
         self.unanswered: set[Batch] = set()
         self.in_doubt = self.visiting = False
         self.heard = self.deferred = self.paused_until = -inf
+        self.gives_up_at = inf  # on a look that it wants while it has no tickets
         self.round_trip, self.distance = inf, 1.0  # the shortest on this connection, and what it makes of the limits
         self.error: BackendError | None = None  # of the last batch
         self.grace = Grace(memory, str(key))
@@ -68,7 +69,7 @@ class Lane:
         self.load.steps -= sum(len(batch.steps) for batch in self.unanswered)
         self.connection, self.load, self.unanswered, self.visiting = connection, load, set(), False
         self.round_trip, self.distance, self.epoch = inf, 1.0, self.epoch + 1
-        self.grace.reconnect(idle=connection is None and not self.tickets)
+        self.grace.reconnect()
         self.renewals, self.withdrawals, self.placings = deque(), deque(), deque()
         self.resend(list(self.tickets) if connection is not None else [])
 
@@ -93,6 +94,7 @@ class Lane:
         reclaiming = not settled and any(each.claim and each.phase != UNWANTED for each in tickets)
         grace.review(sighting, lease, reclaiming, now)
         self.visiting &= not batch.visit
+        self.gives_up_at = inf
         if grace.ready and len(self.unanswered) > 1 and not batch.visit:
             grace.doubt()  # the placings of those batches are refused too, and must not be overtaken
         if settled and not tickets and grace.visit_at > now:

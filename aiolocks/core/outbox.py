@@ -96,11 +96,15 @@ class Outbox(Generic[P]):
         return vouched and self.backend.connection(lane.key) is lane.connection
 
     def changed(self, unsure: Iterable[Hashable]) -> None:
-        doubted = set(unsure)
+        doubted, busy = set(unsure), any(lane.tickets for lane in self.lanes.values())
         for key, lane in self.lanes.items():
-            if lane.tickets and (self.backend.connection(key) is not lane.connection or key in doubted):
+            # A client that has tickets anywhere may be on the roll of every lane that it has used.
+            listed = lane.tickets or not lane.grace.resting or (busy and lane.connection is not None)
+            if listed and (self.backend.connection(key) is not lane.connection or key in doubted):
                 lane.reconnect(None, Load())
                 self.pending[lane] = None
+                if not lane.tickets:
+                    lane.grace.doubt()
 
     def doubt(self, key: Hashable, missed: bool = False) -> None:
         if (lane := self.lanes.get(key)) is not None:
@@ -113,6 +117,10 @@ class Outbox(Generic[P]):
         lanes, self.pending, self.fresh, self.resume_at = self.pending, {}, 0, inf
         for lane in lanes:
             grace = lane.grace
+            if not lane.tickets and not grace.resting:  # a roll may be waiting for it, so it tries for a while
+                lane.gives_up_at = min(lane.gives_up_at, now + timing.ROLL_CALL)
+                if self._is_due(lane, lane.gives_up_at, now):
+                    grace.resting, lane.gives_up_at = True, inf
             wanted = lane.tickets or not grace.resting
             connection = self.backend.connection(lane.key) if wanted else None
             if connection is None or connection is not lane.connection:
@@ -258,7 +266,6 @@ class Outbox(Generic[P]):
         if lane.visiting:  # it brought no sighting
             lane.visiting, lane.paused_until = False, now + (timing.REFUSED if lane.error else timing.RETRY)
             self.doubt(lane.key)
-            lane.grace.resting = not lane.tickets
         if lane.error is None or isinstance(lane.error, BackendUnavailable):
             return []
         return [(ticket, lane.error) for ticket in lane.tickets if ticket.phase == UNPLACED]

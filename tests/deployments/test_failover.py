@@ -8,9 +8,11 @@ import redis.asyncio
 from redis.crc import key_slot
 
 import aiolocks
+from aiolocks import timing
 from aiolocks.backends.redis.sentinel import SentinelNode
 
 from ..helpers import Contention, enqueue, eventually, is_free, soon
+from ..lab.relay import Relay
 from ..lab.servers import HOST
 from ..lab.sites import SERVICE, move_slot, primary_of, sentinel_failover
 
@@ -105,9 +107,40 @@ async def test_a_shard_fails_over(own, open_client, how):
         await eventually(lambda: site.servers[3].admin.role()[0] == "master", 20)
         await contention.goes_on()
         assert not any([await clients[1].lock(str(name)).try_acquire() for name in range(20)])
+        if how == "failover":  # or after a failback, their rolls would name clients that have no reason to answer
+            await eventually(lambda: not site.servers[0].admin.pubsub_shardchannels("*@*"))
     assert await hold.release() and contention.losses == 0
     with contextlib.suppress(redis.ConnectionError):
         assert site.servers[0].admin.role()[0] == "slave"
+
+
+async def test_a_client_answers_the_roll_of_a_slot_where_it_has_no_tickets_though_it_missed_the_call(own, open_client):
+    site = await own("cluster")
+    with Relay(site) as relay:
+        client, rival = open_client(relay.url), open_client(site.url)
+        kept = await client.lock("another").acquire()
+        async with client.lock("x"):
+            [(node, key)] = [(server, key) for server in site.servers for key in server.admin.keys("*}:x")]
+        relay.go_dark()
+        node.admin.delete(key.removesuffix(":x"))
+        assert await rival.lock("x").try_acquire() is None
+        relay.restore(deliver=False)
+        relay.reset()
+        assert await (await rival.lock("x").acquire(timeout=3)).release() and await kept.release()
+
+
+async def test_a_client_stops_dialling_a_dead_node_where_it_has_no_tickets(own, open_client, monkeypatch):
+    monkeypatch.setattr(timing, "ROLL_CALL", 0.2)
+    site = await own("cluster")
+    client = open_client(site.url)
+    holds = {name: await client.lock(name).acquire() for name in map(str, range(20))}
+    there = {key.rpartition(":")[2] for key in site.servers[0].admin.keys("*}:*")}
+    assert all([await holds[name].release() for name in there])
+    [session] = client._sessions.by_loop.values()
+    link = session.backend.lane(there.pop()).node.link
+    site.servers[0].kill()
+    await eventually(lambda: link._timer is not None)
+    await eventually(lambda: link._timer is None)
 
 
 async def test_a_connection_that_ends_while_the_sentinels_are_asked_is_dialled_again(own, open_client, monkeypatch):

@@ -159,6 +159,8 @@ class RedisBackend(Backend):
         slot, wire = batch.lane, batch.connection
         if slot.subscribed is not wire:
             slot.subscribed = wire
+            if self._present.get(slot, wire) is not wire:  # or a former primary would list it when it is one again
+                self._leave(slot, self._present.pop(slot))
             if wire.facts.mark:  # since the handshake, another client may have met this run and begun its life
                 wire.send(wire.facts.is_marked, partial(_marked, wire))
             for subscribe in wire.facts.subscribes:
@@ -180,10 +182,13 @@ class RedisBackend(Backend):
         """An idle client leaves the roll, since its loop may stop, and a flush would then wait for its answer."""
         while self._present:
             slot, wire = self._present.popitem()
-            if wire.facts.unsubscribe:
-                wire.send(pack((wire.facts.unsubscribe, self._presence(slot, wire))), unsubscribed, now=True)
+            self._leave(slot, wire)
             if slot.called:
                 wire.send(self._command(slot, [], self._owner, 0, "", " leaves", "", wire.place), ignore, now=True)
+
+    def _leave(self, slot: Slot, wire: Resp) -> None:
+        if wire.facts.unsubscribe:
+            wire.send(pack((wire.facts.unsubscribe, self._presence(slot, wire))), unsubscribed, now=True)
 
     def _may_evict(self, slot: Slot) -> bool:
         return slot.node.policy.startswith("allkeys") if slot.node and slot.node.policy else self._vanished
