@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from ..helpers import enqueue, eventually
+from ..helpers import enqueue, eventually, soon
 from ..lab.relay import Relay
 from ..lab.sites import Site
 from .test_mysql import Database
@@ -55,8 +55,8 @@ async def test_a_restored_waiter_does_not_take_the_place_of_a_holder_that_has_re
         await restore()
         if first == "newcomer":
             assert await client.lock("x").try_acquire() is None
-        elif first == "listing":
-            await client.names()
+        if first != "waiter":
+            await client.names()  # which sweeps
         waiters.restore(deliver=False)
         waiters.reset()  # so that it renews its ticket before it has heard anything
         assert await waiter.lock("another").try_acquire() is None
@@ -70,3 +70,13 @@ async def test_a_restored_waiter_does_not_take_the_place_of_a_holder_that_has_re
             each.cancel()
         silent.restore()
         assert await hold.release()
+
+
+@pytest.mark.on("postgres", "mariadb")
+async def test_a_dead_holder_is_not_kept_for_the_lease_of_whoever_first_meets_the_older_data(site, older, open_client):
+    url, restore = older
+    with Relay(Site(site.name, url, site.ports)) as relay:
+        await open_client(relay.url, lease=1).lock("x").acquire()
+        relay.go_dark()
+        await restore()
+        assert await (await soon(open_client(url, lease=600).lock("x").acquire(), 8)).release()

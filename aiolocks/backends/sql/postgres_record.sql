@@ -71,9 +71,11 @@ $$;
 
 -- The record, if there is one; whether no ticket has been lost since it began; and whether no connection has. If both,
 -- it is sealed. Lock aiolocks_tickets first, or a TRUNCATE may follow the look.
+-- Expired tickets are dropped only while it is whole and not `closed` for a grace period: in older data, a holder that
+-- seems dead may have renewed since. Waiters stay too, since after a crash one may be an older client's holder.
 CREATE OR REPLACE FUNCTION aiolocks_memory()
-RETURNS TABLE (record text, roll bigint[], whole boolean, same_run boolean) LANGUAGE sql STABLE AS $$
-SELECT r.record, r.roll,
+RETURNS TABLE (record text, roll bigint[], closed boolean, whole boolean, same_run boolean) LANGUAGE sql STABLE AS $$
+SELECT r.record, r.roll, strpos(r.record, '"closed":true') > 0,
        s.file = pg_relation_filepath('aiolocks_tickets') AND s.fence <= pg_sequence_last_value('aiolocks_fence'),
        s.started = pg_postmaster_start_time()
        AND rtrim(s.file, '0123456789') = rtrim(pg_relation_filepath('aiolocks_tickets'), '0123456789')
@@ -163,11 +165,6 @@ BEGIN
         raised := greatest(aiolocks_now(), (SELECT max(fence) FROM aiolocks_tickets));
         IF raised > coalesce(pg_sequence_last_value('aiolocks_fence'), 0) THEN
             ignored := setval('aiolocks_fence', raised);
-        END IF;
-        -- In older data, a holder that seems dead may have renewed since. So none is dropped until the record is sealed,
-        -- and then each has a lease to say so. Waiters must stay, since after a crash one may be an older client's holder.
-        IF memory.record IS NOT NULL AND (memory.whole OR memory.same_run) IS NOT TRUE THEN
-            UPDATE aiolocks_tickets SET expires = greatest(expires, aiolocks_now() + lease) WHERE granted;
         END IF;
         INSERT INTO aiolocks_format SELECT 1 WHERE NOT EXISTS (SELECT FROM aiolocks_format);
         INSERT INTO aiolocks_record  -- after a clean restart, those who cannot answer need not be waited out
@@ -353,15 +350,16 @@ DECLARE
     moment bigint := aiolocks_now();
     steps integer := cardinality(names);
     sealed boolean;
+    drops_dead boolean;
     stale boolean;
     superseded boolean;
     dropped integer := 0;
     placed integer := 0;  -- on names that had no tickets
     claim record;
 BEGIN
-    SELECT true, m.record <> known,
+    SELECT true, NOT m.closed, m.record <> known,
            EXISTS (SELECT FROM aiolocks_reconnects r WHERE r.owner = caller AND r.generation > attempt)
-    INTO sealed, stale, superseded FROM aiolocks_memory() m WHERE m.whole AND m.same_run;
+    INTO sealed, drops_dead, stale, superseded FROM aiolocks_memory() m WHERE m.whole AND m.same_run;
     stale := stale IS NOT false;
     IF (keeps > drops AND (sealed OR aiolocks_answers(badge))) OR (steps > keeps AND NOT stale) THEN
         ignored := aiolocks_attend(badge, lease);
@@ -481,7 +479,7 @@ BEGIN
     IF placed < steps THEN  -- a renewal looks further ahead, so that its waiter need not look again before the next
         SELECT concat(answer, string_agg(aiolocks_settle(
             space, names[i], floors[i], caller, tickets[i],
-            ARRAY(SELECT tickets[j] FROM unnest(array_positions(names, names[i])) j WHERE j > drops AND sealed),
+            ARRAY(SELECT tickets[j] FROM unnest(array_positions(names, names[i])) j WHERE j > drops AND drops_dead),
             moment, moment + lease / 2 * (keeps > drops)::integer
         ), '')) INTO answer
         FROM generate_series(1, steps) i WHERE array_position(names, names[i]) = i

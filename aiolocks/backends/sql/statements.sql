@@ -82,7 +82,7 @@ WITH old AS (
 )
 DELETE FROM aiolocks_tickets WHERE ctid = ANY (ARRAY(
     SELECT ctid FROM aiolocks_tickets WHERE expires <= (SELECT aiolocks_now()) FOR UPDATE SKIP LOCKED
-)) AND NOT EXISTS (SELECT FROM aiolocks_memory() WHERE whole IS NOT TRUE)
+)) AND NOT EXISTS (SELECT FROM aiolocks_memory() WHERE closed OR whole IS NOT TRUE)
 
 -- name: sqlite_exists
 SELECT 1 FROM sqlite_master WHERE name = 'aiolocks_format'
