@@ -186,7 +186,7 @@ class Backend(ABC):
         """No more batches come for now, so what `send` has kept back may go."""
 
     def rest(self) -> None:  # noqa: B027
-        """The client has no tickets, and its loop may now stop."""
+        """The client holds and awaits no lock, and its loop may now stop."""
 
     @abstractmethod
     async def connect(self) -> None:

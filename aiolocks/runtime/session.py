@@ -238,6 +238,8 @@ class Session:
             for batch in self.machine.batches(clock.now(), hurried):
                 self.backend.send(batch)
             self.backend.flush()
+            if hurried and not self.machine.lines and not self._lasting:  # there may be no other turn
+                self.backend.rest()
         except Exception as bug:
             if not self.ended:  # else its loop has closed, and refuses to dial or to set a timer
                 self.crashed(bug)

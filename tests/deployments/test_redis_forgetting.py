@@ -12,7 +12,7 @@ import aiolocks
 
 from ..helpers import Contention, Holder, enqueue, eventually, is_free, soon
 from ..lab.relay import Relay
-from ..lab.servers import HOST, Redis
+from ..lab.servers import HOST, Redis, wait_until
 from ..lab.sites import Site, move_slot
 from .test_redis import BLIND, every_version
 
@@ -316,6 +316,37 @@ async def test_a_client_whose_loop_stops_during_a_roll_call_keeps_nobody_waiting
     client, runner = open_client(site.url), asyncio.Runner()
     await asyncio.to_thread(runner.run, flush_inside())
     assert await is_free(open_client(site.url))
+    await asyncio.to_thread(runner.close)
+
+
+@pytest.mark.parametrize("name", ["redis", "redlock"])
+@pytest.mark.parametrize("roll_call", ["inside", "afterwards"])
+async def test_a_client_whose_loop_stops_as_its_block_raises_keeps_nobody_waiting(own, open_client, name, roll_call):
+    def flush():
+        for server in site.servers:
+            server.admin.flushdb()
+
+    def has_record():
+        return all(server.admin.hexists(key, "record") for server in site.servers for key in server.admin.keys() or "-")
+
+    async def fail():
+        async with client.lock("x"):
+            if roll_call == "inside":
+                flush()
+                entering.append(asyncio.run_coroutine_threadsafe(rival.lock("y").acquire(), loop))
+                wait_until(has_record, "the roll call")
+            for server in site.servers:
+                server.admin.client_pause(200)  # so that the loop has stopped before the withdrawal is answered
+            raise KeyError
+
+    site, loop, entering = await own(name), asyncio.get_running_loop(), []
+    client, rival, runner = open_client(site.url), open_client(site.url), asyncio.Runner()
+    with pytest.raises(KeyError):
+        await asyncio.to_thread(runner.run, fail())
+    if roll_call == "afterwards":
+        flush()
+    hold = await soon(asyncio.wrap_future(entering[0]) if entering else rival.lock("y").acquire())
+    assert await hold.release()
     await asyncio.to_thread(runner.close)
 
 

@@ -58,7 +58,7 @@ class Slot:
         self.prefix = f"{home}:"
         self.node = node
         self.subscribed: Resp | None = None
-        self.called = False  # a roll was under way at the last sighting
+        self.called = False  # a roll may be under way that lists us
         self.found: tuple[Resp | None, bytes | None] = None, None  # the first record on a connection, if that was new
         self._name = f"{home} {node and node.link.where}" if lone else home
 
@@ -165,6 +165,7 @@ class RedisBackend(Backend):
                 wire.send(wire.facts.is_marked, partial(_marked, wire))
             for subscribe in wire.facts.subscribes:
                 wire.send(pack((subscribe, f"{slot.home}:{self._owner}")), partial(self._subscribed, slot))
+        slot.called |= batch.hurried  # since its answer may never be read
         options = " in_doubt" if batch.in_doubt else ""
         if batch.reclaims:
             options += " reclaims"
@@ -184,6 +185,7 @@ class RedisBackend(Backend):
             slot, wire = self._present.popitem()
             self._leave(slot, wire)
             if slot.called:
+                slot.called = False
                 wire.send(self._command(slot, [], self._owner, 0, "", " leaves", "", wire.place), ignore, now=True)
 
     def _leave(self, slot: Slot, wire: Resp) -> None:
@@ -302,6 +304,7 @@ class RedisBackend(Backend):
             self._forget_channels(slot)
             return self.listener.changed([slot])
         if not push[2]:
+            slot.called = True
             return self.listener.doubt(slot)
         number, fence = map(int, push[2].split())
         # Our WAIT does not cover another client's write, so with replicas we make one of our own.
