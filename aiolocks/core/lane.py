@@ -33,7 +33,7 @@ class Parcel(Ticket):
         self.owed: float | None = None  # when its oldest unanswered step was sent
         self.epoch = -1  # in which the server last vouched for it
         self.parting = False  # it has been withdrawn, and is renewed only to store its stay again
-        self.overtaken = False  # a push came before the answer to its placing
+        self.overtaken = False  # a push, or a round of renewal, came before the answer to its placing
 
 
 class Load:

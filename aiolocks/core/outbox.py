@@ -166,6 +166,8 @@ class Outbox(Generic[P]):
             while renewals and len(steps) < room:
                 if (ticket := renewals.popleft()).phase == STORED:
                     steps[ticket], ticket.owed = "renew", ticket.owed or now
+                elif ticket.sends:
+                    ticket.overtaken = True  # or a slow placing could run out before the next round
         while withdrawals and len(steps) < size:
             if (ticket := withdrawals.popleft()) in lane.tickets:
                 steps[ticket] = "withdraw"

@@ -8,6 +8,7 @@ import pytest
 
 import aiolocks
 from aiolocks import clock
+from aiolocks.backends.watchdog import Watchdog
 from aiolocks.core.machine import Machine
 from aiolocks.runtime import blocks
 
@@ -121,6 +122,21 @@ def test_a_holder_is_stopped_as_its_machine_wakes(kernel_alarm):
         assert len(times) == 2
 
     (stage := Stage()).play(scenario, kernel_alarm=kernel_alarm)
+
+
+def test_a_round_of_renewal_that_passes_an_unanswered_placing_is_made_up(monkeypatch):
+    async def scenario():
+        client = stage.ours()
+        await client.lock("sets the rounds at 10, 20 and 30 s").acquire()
+        await asyncio.sleep(4)
+        stage.link.go_dark(17, ways=("back",))
+        hold = await client.lock("x").acquire()
+        assert stage.world.now == pytest.approx(21, abs=0.1)
+        await asyncio.sleep(60)
+        assert await hold.release()
+
+    monkeypatch.setattr(Watchdog, "silence", lambda self: 0)  # as on a slow server that answers other requests
+    (stage := Stage()).play(scenario)
 
 
 def test_a_confirmation_that_is_read_too_late_revives_nothing():
