@@ -249,6 +249,10 @@ class Machine:
             self.outbox.adopt(ticket, backend.lane(ticket.name))
         self._renew_in_time(now)
 
+    def has_let_go(self, now: float) -> bool:
+        """Whether every ticket is leaving, and none has a `min_hold` to store again should the server have lost it."""
+        return not self.lines and all(ticket.details.stays <= now for ticket in self.tickets.values())
+
     def is_idle(self) -> bool:
         """Whether the server is owed nothing: no withdrawal, and no answer to a roll call."""
         return not self.tickets and all(lane.grace.resting for lane in self.outbox.lanes.values())

@@ -185,8 +185,8 @@ class Backend(ABC):
     def flush(self) -> None:  # noqa: B027
         """No more batches come for now, so what `send` has kept back may go."""
 
-    def rest(self) -> None:  # noqa: B027
-        """The client holds and awaits no lock, and its loop may now stop."""
+    def rest(self, hurried: bool = False) -> None:  # noqa: B027
+        """The client holds and awaits no lock, and its loop may now stop: if `hurried`, with answers unread."""
 
     @abstractmethod
     async def connect(self) -> None:

@@ -238,8 +238,8 @@ class Session:
             for batch in self.machine.batches(clock.now(), hurried):
                 self.backend.send(batch)
             self.backend.flush()
-            if hurried and not self.machine.lines and not self._lasting:  # there may be no other turn
-                self.backend.rest()
+            if hurried and not self._lasting and self.machine.has_let_go(clock.now()):
+                self.backend.rest(hurried=True)
         except Exception as bug:
             if not self.ended:  # else its loop has closed, and refuses to dial or to set a timer
                 self.crashed(bug)

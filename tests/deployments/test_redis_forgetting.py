@@ -309,8 +309,7 @@ async def test_a_lone_holders_deleted_key_costs_nothing_after_a_rival_has_looked
 async def test_a_client_whose_loop_stops_during_a_roll_call_keeps_nobody_waiting(own, open_client, name):
     async def flush_inside():
         async with client.lock("x"):
-            for server in site.servers:
-                server.admin.flushdb()
+            flush(site)
 
     site = await own(name)
     client, runner = open_client(site.url), asyncio.Runner()
@@ -319,22 +318,33 @@ async def test_a_client_whose_loop_stops_during_a_roll_call_keeps_nobody_waiting
     await asyncio.to_thread(runner.close)
 
 
-@pytest.mark.parametrize("name", ["redis", "redlock"])
+def flush(site):
+    for server in site.servers:
+        server.admin.flushdb()
+
+
+def call_roll(site, rival, name, loop):
+    """Flush, and block until a rival on that other loop has begun the roll call. Returns the future of its hold."""
+
+    def has_begun():
+        states = [(server, key) for server in site.servers for key in server.admin.keys("*}")]
+        return sum(server.admin.hexists(key, "record") for server, key in states) == copies
+
+    flush(site)
+    copies = len(site.servers) if site.name == "redlock" else 1
+    entering = asyncio.run_coroutine_threadsafe(rival.lock(name).acquire(), loop)
+    wait_until(has_begun, "the roll call")
+    return entering
+
+
+@pytest.mark.parametrize("name", ["redis", "redlock", "cluster"])
 @pytest.mark.parametrize("roll_call", ["inside", "afterwards"])
 async def test_a_client_whose_loop_stops_as_its_block_raises_keeps_nobody_waiting(own, open_client, name, roll_call):
-    def flush():
-        for server in site.servers:
-            server.admin.flushdb()
-
-    def has_record():
-        return all(server.admin.hexists(key, "record") for server in site.servers for key in server.admin.keys() or "-")
-
     async def fail():
         async with client.lock("x"):
+            assert await is_free(client, "y")  # which on a cluster has another slot
             if roll_call == "inside":
-                flush()
-                entering.append(asyncio.run_coroutine_threadsafe(rival.lock("y").acquire(), loop))
-                wait_until(has_record, "the roll call")
+                entering.append(call_roll(site, rival, "y", loop))
             for server in site.servers:
                 server.admin.client_pause(200)  # so that the loop has stopped before the withdrawal is answered
             raise KeyError
@@ -344,10 +354,47 @@ async def test_a_client_whose_loop_stops_as_its_block_raises_keeps_nobody_waitin
     with pytest.raises(KeyError):
         await asyncio.to_thread(runner.run, fail())
     if roll_call == "afterwards":
-        flush()
+        flush(site)
     hold = await soon(asyncio.wrap_future(entering[0]) if entering else rival.lock("y").acquire())
     assert await hold.release()
     await asyncio.to_thread(runner.close)
+
+
+async def test_a_client_whose_loop_stops_while_it_answers_another_slots_roll_keeps_nobody_waiting(own, open_client):
+    async def work():
+        async with client.lock("x"):
+            assert await is_free(client, other)
+            entering = call_roll(site, rival, other, loop)
+            nodes[other].admin.client_pause(500)
+        return entering
+
+    def node_of(name):
+        return next(server for server in site.servers if server.admin.keys(f"*}}:{name}"))
+
+    site, loop = await own("cluster"), asyncio.get_running_loop()
+    client, rival, runner = open_client(site.url), open_client(site.url), asyncio.Runner()
+    async with rival.lock_all(names := list("abcdefghx")):
+        nodes = {name: node_of(name) for name in names}
+    other = next(name for name in names if nodes[name] is not nodes["x"])
+    entering = await asyncio.to_thread(runner.run, work())
+    assert await (await soon(asyncio.wrap_future(entering))).release()
+    await asyncio.to_thread(runner.close)
+
+
+async def test_a_block_that_raises_during_a_roll_call_keeps_its_min_hold(own, open_client):
+    async def fail():
+        with pytest.raises(KeyError):
+            async with open_client(relay.url).lock("x", min_hold=2):
+                relay.lag = 0.05
+                entering = call_roll(site, rival, "x", loop)
+                raise KeyError
+        return await asyncio.wrap_future(entering)
+
+    site, loop = await own("redis"), asyncio.get_running_loop()
+    rival, began = open_client(site.url), time.monotonic()
+    with Relay(site) as relay:
+        hold = await asyncio.to_thread(asyncio.run, fail())
+    assert time.monotonic() - began >= 2 and await hold.release()
 
 
 async def test_a_failover_to_a_new_replica_costs_no_lease(own, open_client):

@@ -165,7 +165,6 @@ class RedisBackend(Backend):
                 wire.send(wire.facts.is_marked, partial(_marked, wire))
             for subscribe in wire.facts.subscribes:
                 wire.send(pack((subscribe, f"{slot.home}:{self._owner}")), partial(self._subscribed, slot))
-        slot.called |= batch.hurried  # since its answer may never be read
         options = " in_doubt" if batch.in_doubt else ""
         if batch.reclaims:
             options += " reclaims"
@@ -179,12 +178,12 @@ class RedisBackend(Backend):
                 self._touch_later(slot)
         self._call(Call(slot.node, wire, batch, batch.steps, options, self.listener.answered))
 
-    def rest(self) -> None:
+    def rest(self, hurried: bool = False) -> None:
         """An idle client leaves the roll, since its loop may stop, and a flush would then wait for its answer."""
         while self._present:
             slot, wire = self._present.popitem()
             self._leave(slot, wire)
-            if slot.called:
+            if slot.called or hurried:
                 slot.called = False
                 wire.send(self._command(slot, [], self._owner, 0, "", " leaves", "", wire.place), ignore, now=True)
 

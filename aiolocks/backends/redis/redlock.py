@@ -61,9 +61,9 @@ class RedlockBackend(Backend):
             self._all.send(self._hurried)
         self._hurried = False
 
-    def rest(self) -> None:
+    def rest(self, hurried: bool = False) -> None:
         for server in self._all.servers.values():
-            server.rest()
+            server.rest(hurried)
 
     def _withdraw(self, ticket: Ticket, batch: Batch) -> None:
         if (ballot := self._ballots.pop(ticket, None)) is None:
