@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import sys
 from functools import partial
+from urllib.parse import quote
 
 import asyncpg
 import pytest
@@ -19,7 +20,9 @@ from aiolocks.backends.sql.pgurl import PgUrl
 
 from ..helpers import Contention, enqueue, eventually, is_free, soon
 from ..lab.install import ROOT
+from ..lab.relay import Relay
 from ..lab.servers import Postgres
+from ..lab.sites import Site
 
 
 @contextlib.asynccontextmanager
@@ -43,6 +46,30 @@ async def database(site, namespace):
     async with direct(site.url) as admin:
         await admin.execute(f"CREATE DATABASE {namespace}")
     return site.url.removesuffix("postgres") + namespace
+
+
+@pytest.mark.on("pgbouncer")
+async def test_a_pooler_does_not_hand_half_a_request_to_another_client(site, database, open_client):
+    with Relay(Site(site.name, database, site.ports)) as relay:
+        clients = {name: open_client(relay.url, label=name) for name in "abc"}
+        holds = [await client.lock(name).acquire() for name, client in clients.items()]
+        relay.straggle = 0.02
+        seen = await soon(asyncio.gather(*(client.inspect(name) for client in clients.values() for name in clients)))
+        assert [[holder.label for holder in each.holders] for each in seen] == [["a"], ["b"], ["c"]] * 3
+        assert all(await asyncio.gather(*(hold.release() for hold in holds)))
+
+
+@pytest.mark.on("postgres", "pgbouncer")
+async def test_text_stays_text_whatever_the_database_is_set_to(database, namespace, open_client):
+    schema = "it's \\ $1"
+    async with direct(database) as admin:
+        await admin.execute(f'CREATE SCHEMA "{schema}"')
+        for setting in "bytea_output = escape", "standard_conforming_strings = off":
+            await admin.execute(f"SET {setting}; ALTER DATABASE {namespace} SET {setting}")
+    client = open_client(f"{database}?search_path=%22{quote(schema)}%22", label=schema)
+    async with client.lock(schema):
+        assert await client.names() == [schema]
+        assert [holder.label for holder in (await client.inspect(schema)).holders] == [schema]
 
 
 async def test_a_crash_keeps_holders_and_fences(own, open_client):

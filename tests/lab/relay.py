@@ -17,6 +17,7 @@ _ADDRESS = re.compile(rb"(127\.0\.0\.1(?::|\r\n:|\r\n\$4\r\nport\r\n\$5\r\n))(\d
 class Relay:
     def __init__(self, site):
         self.lag = 0  # seconds, each way
+        self.straggle = 0  # seconds by which the last bytes of each request trail the rest
         self.requests = 0  # chunks from clients
         self.replies = 0
         self.peak = Counter()  # connections at once, by port
@@ -157,6 +158,13 @@ class _Near(_End):
         at_once = sum(pipe.port == self.port and not pipe.transport.is_closing() for pipe in relay._pipes)
         relay.peak[self.port] = max(relay.peak[self.port], at_once)
         self.dialling = relay._loop.create_task(self.dial())
+
+    def data_received(self, data):
+        if not (data and self.relay.straggle):
+            return super().data_received(data)
+        due = self.backlog[-1][0] if self.backlog else self.relay._loop.time()
+        self.backlog += [(due, data[:-5]), (due + self.relay.straggle, data[-5:])]
+        self.drain()
 
     async def dial(self):
         try:

@@ -4,7 +4,9 @@ asyncpg runs one statement at a time, from a task. A withdrawal must be written 
 under way, since the loop may never run again. So the few messages that this takes are ours.
 """
 
+import re
 import struct
+from binascii import a2b_hex
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -12,9 +14,10 @@ from typing import Any
 from ..wire import Nonsense, OnReply, Wire
 
 _HEAD, _INT, _SHORT = struct.Struct("!ci"), struct.Struct("!i"), struct.Struct("!h")
-_EXECUTE = b"E\0\0\0\x09\0\0\0\0\0"
-_RUN = b"D\0\0\0\6P\0" + _EXECUTE + b"S\0\0\0\4"  # Describe, Execute and Sync
-_BYTEA, _TEXT = 17, 25  # every other column that we ask for is an integer or a boolean
+_RUN = b"D\0\0\0\6P\0E\0\0\0\x09\0\0\0\0\0S\0\0\0\4"  # Describe, Execute and Sync
+_DECODERS: dict[int, Callable[[bytes], Any]] = {  # of boolean, bytea in hex, bigint and integer; the rest are text
+    16: b"t".__eq__, 17: lambda data: a2b_hex(data[2:]), 20: int, 23: int,
+}  # fmt: skip
 
 Failure = dict[str, str]
 """The fields of an error: C is its SQLSTATE, and M its message."""
@@ -24,24 +27,19 @@ def _message(kind: bytes, body: bytes) -> bytes:
     return _HEAD.pack(kind, len(body) + 4) + body
 
 
-def _integer(data: bytes) -> int:
-    return int.from_bytes(data, signed=True)
-
-
-def _parse(text: str, name: bytes) -> bytes:
-    return _message(b"C", b"S%b\0" % name) + _message(b"P", b"%b\0%b\0\0\0" % (name, text.encode()))
+def _text(value: object) -> str:
+    return rf"\x{value.hex()}" if type(value) is bytes else str(value)
 
 
 @lru_cache(maxsize=64, typed=True)  # most of a step's values are those of the last
 def _field(value: object) -> bytes:
-    data = (rf"\x{value.hex()}" if type(value) is bytes else str(value)).encode()
-    return _INT.pack(len(data)) + data
+    return _INT.pack(len(data := _text(value).encode())) + data
 
 
-def _bind(values: Sequence[object], name: bytes) -> bytes:
-    """Values travel apart from the statement, as text. Rows come in binary."""
-    fields = b"".join(map(_field, values))
-    return _message(b"B", b"\0%b\0\0\0%b%b\0\1\0\1" % (name, _SHORT.pack(len(values)), fields))
+def inline(text: str, values: Sequence[object]) -> str:
+    """A statement with a literal for each `$n`, quoted in the one way that no setting changes."""
+    literals = [_text(value).replace("\\", "\\\\").replace("'", "''") for value in values]
+    return re.sub(r"\$(\d+)", lambda found: f"E'{literals[int(found[1]) - 1]}'", text)
 
 
 @lru_cache(maxsize=64)
@@ -52,13 +50,8 @@ def _columns(description: bytes) -> list[Callable[[bytes], Any]]:
     while at < len(description):
         at = description.index(0, at) + 19  # past its name and six numbers, of which the third is its type
         [type_id] = _INT.unpack_from(description, at - 12)
-        columns.append(bytes if type_id == _BYTEA else bytes.decode if type_id == _TEXT else _integer)
+        columns.append(_DECODERS.get(type_id, bytes.decode))
     return columns
-
-
-def preface(text: str, *values: object) -> bytes:
-    """A statement that gives no rows, to run first in another's transaction."""
-    return _parse(text, b"") + _bind(values, b"") + _EXECUTE
 
 
 class PgWire(Wire):
@@ -76,20 +69,24 @@ class PgWire(Wire):
         raise NotImplementedError
 
     def script(self, text: str, on_reply: OnReply) -> None:
-        """Run statements that take no values, and whose rows are of no interest, in one transaction."""
-        self.send(_message(b"Q", text.encode() + b"\0"), on_reply)
+        """Run statements in one transaction, and from one message.
 
-    def run(
-        self, text: str, values: Sequence[object], on_reply: OnReply, name: bytes = b"", first: bytes = b""
-    ) -> None:
-        """A `name` keeps the plan. `first` is a preface."""
+        A pooler gets nothing else. It may give its server to another client as soon as the requests that have arrived
+        whole are answered, and with it the first messages of the next.
+        """
+        self.send(_message(b"Q", text.encode() + b"\0"), on_reply, now=True)
+
+    def run(self, name: bytes, text: str, values: Sequence[object], on_reply: OnReply) -> None:
+        """Run a statement, and keep its plan under the `name`."""
+        first, fields = b"", b"".join(map(_field, values))
         if name not in self._prepared:
-            first += _parse(text, name)
+            first = _message(b"C", b"S%b\0" % name) + _message(b"P", b"%b\0%b\0\0\0" % (name, text.encode()))
             on_reply = partial(self._parsed, name, on_reply)
-        self.send(first + _bind(values, name) + _RUN, on_reply, now=True)
+        bind = _message(b"B", b"\0%b\0\0\0%b%b\0\0" % (name, _SHORT.pack(len(values)), fields))
+        self.send(first + bind + _RUN, on_reply, now=True)
 
     def _parsed(self, name: bytes, on_reply: OnReply, reply: object) -> None:
-        if name and isinstance(reply, list):
+        if isinstance(reply, list):
             self._prepared.add(name)
         on_reply(reply)
 

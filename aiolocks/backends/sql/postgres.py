@@ -16,7 +16,7 @@ from .database import SQL, Change, Done, Keys, Row, check_format
 from .pglogin import log_in, translate
 from .pgtables import Choice
 from .pgurl import Host, PgUrl
-from .pgwire import Failure, PgWire, preface
+from .pgwire import Failure, PgWire, inline
 from .server import Served, ServerBackend
 
 LOCKS = 4096  # names share this many advisory locks, which fits the server's lock table at its default size
@@ -58,7 +58,7 @@ class Postgres(PgWire, Served):
         self._opener = connection
         self._heard: Callable[[], None] = lambda: None  # told of each round trip of the handshake
         self._choice = choice
-        self._path = b""  # behind a pooler, the preface that finds the tables, whatever others have set
+        self._preface = ""  # behind a pooler, it begins each transaction, whatever others have set
         self._badge = 0  # see postgres_record.sql
         self._tickets: set[str] = set()  # sent on this connection, and not withdrawn
         self._seen = 0  # the server's time at the last sighting
@@ -90,10 +90,10 @@ class Postgres(PgWire, Served):
         self._badge = tag << 44 | client << 20 | ceil(self._lease / 1e6)
         tune = ""
         if self.polls:
-            self._path = preface(SQL["postgres_path"], f"{schema}, pg_temp")
+            self._preface = f"SET LOCAL search_path = {schema}, pg_temp; SET LOCAL bytea_output = hex; "
         else:
-            listen = f'LISTEN "aiolocks_{self._owner}"; LISTEN aiolocks_{tag}'
-            tune = f"SET search_path = {schema}; SELECT aiolocks_tune({self._lease}, false); {listen}"
+            tune = f"SET search_path = {schema}; SET bytea_output = hex; SELECT aiolocks_tune({self._lease}, false)"
+            tune += f'; LISTEN "aiolocks_{self._owner}"; LISTEN aiolocks_{tag}'
         refusal, [(version, self.run_met)] = await self._both(tune, partial(self.fetch, "postgres_version", ()))
         if refusal:
             raise translate(self.where, refusal["C"], refusal["M"])
@@ -101,8 +101,7 @@ class Postgres(PgWire, Served):
 
     async def _look(self, script: str) -> tuple[Failure | None, list[Row]]:
         def look(done: Done) -> None:
-            first = preface(SQL["postgres_first_path"], self._choice.path)
-            self.run(SQL["postgres_tables"], (), partial(self._replied, done), first=first)
+            self.script(inline(SQL["postgres_tables"], [self._choice.path]), partial(self._replied, done))
 
         refusal, rows = await self._both(script, look)
         process, standby, *_ = rows[0]
@@ -125,9 +124,9 @@ class Postgres(PgWire, Served):
     def fetch(self, statement: str, values: Sequence[object], done: Done) -> None:
         """`statement` is one of `SQL`, or else a function to call."""
         text = SQL.get(statement) or _call(statement, len(values))
-        # Behind a pooler, the next transaction may run where a named statement is unknown.
-        name = b"" if self.polls else statement.encode()
-        self.run(text, values, partial(self._replied, done), name, self._path)
+        if self.polls:
+            return self.script(self._preface + inline(text, values), partial(self._replied, done))
+        self.run(statement.encode(), text, values, partial(self._replied, done))
 
     def _replied(self, done: Done, reply: list[Row] | Failure) -> None:
         if isinstance(reply, list):

@@ -9,14 +9,9 @@ WHERE namespace = $1 AND name = $2 AND expires > aiolocks_now() ORDER BY fence L
 SELECT DISTINCT name FROM aiolocks_tickets
 WHERE namespace = $1 AND name >= $2 AND name < $3 AND expires > aiolocks_now()
 
--- name: postgres_path
-SELECT WHERE set_config('search_path', $1, true) IS NULL
-
--- name: postgres_first_path
-SELECT FROM pg_settings
-WHERE CASE name WHEN 'search_path' THEN set_config(name, coalesce(nullif($1, ''), reset_val), true) IS NULL END
-
 -- name: postgres_tables
+SELECT FROM pg_settings
+WHERE CASE name WHEN 'search_path' THEN set_config(name, coalesce(nullif($1, ''), reset_val), true) IS NULL END;
 -- For each set: its schema, and whether it is first on the path, complete, visible to this role, and granted to it.
 SELECT pg_backend_pid(), pg_is_in_recovery(), quote_ident(current_user), quote_ident(current_schema()), quote_ident(n.nspname),
        f.oid = to_regclass('aiolocks_format'),
