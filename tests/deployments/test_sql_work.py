@@ -57,7 +57,7 @@ class Stepper:
     async def query(self, text):
         if isinstance(self.database, Sqlite):
             return await self.database.ask(self.database.fetch, text, ())
-        return await self.database.ask(self.database.run, text, ())
+        return await self.database.ask(self.database.script, text)
 
     async def cost(self, job):
         """The instructions of SQLite, or the blocks and index entries of PostgreSQL."""
@@ -111,7 +111,7 @@ async def stepper(site, empty, namespace, open_client):
     else:
         await execute(empty, "VACUUM ANALYZE")  # so that the plans are made for an empty table
         database = await bare(empty, namespace, "own")
-        await database.ask(database.run, "SET synchronous_commit = off", ())
+        await database.ask(database.script, "SET synchronous_commit = off")
     await (stepper := Stepper(database)).step(keep=["own:none"])
     yield stepper
     database.abort()
