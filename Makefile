@@ -17,7 +17,6 @@ test: lint
 	$(RUN) tests.lab.install
 	$(RUN) pytest -q -n 10 --dist worksteal -m "not heavy"
 	$(RUN) pytest -q -n 2 --dist worksteal -m heavy
-	$(RUN) tests.lab.other_python
 
 lint: .venv/with-test
 	$(RUN) ruff check .

@@ -4,20 +4,18 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine
 from contextvars import Context
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from . import clock, timing
 from .observers import log
 
-T = TypeVar("T")
 
-
-def spawn(work: Coroutine[Any, Any, T], name: str) -> "asyncio.Task[T]":
+def spawn[T](work: Coroutine[Any, Any, T], name: str) -> asyncio.Task[T]:
     # Made directly: an eager task factory would run it in the middle of the caller.
     return asyncio.Task(work, name=f"aiolocks {name}", context=Context())
 
 
-def resolve(future: "asyncio.Future[T]", value: T) -> None:
+def resolve[T](future: asyncio.Future[T], value: T) -> None:
     """Wake whoever awaits `future`, unless they have been woken or cancelled already."""
     if not future.done():
         future.set_result(value)
@@ -29,7 +27,7 @@ class Patience:
     The first step is one round trip and later ones may be several, so its time is added to theirs.
     """
 
-    def __init__(self, seconds: float, whole: "Patience | None" = None) -> None:
+    def __init__(self, seconds: float, whole: Patience | None = None) -> None:
         self.began = clock.now()
         self.renewed = False
         self._seconds = seconds
@@ -73,7 +71,7 @@ class Chore:
         if self._task is not None and self._task.cancel():
             await asyncio.wait([self._task])
 
-    def _ended(self, task: "asyncio.Task[None]") -> None:
+    def _ended(self, task: asyncio.Task[None]) -> None:
         if task.cancelled():
             # Not at once, or a shutdown that cancels until no task is left would never end.
             task.get_loop().call_later(timing.GLANCE, self.start)

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import Self, TypeVar
+from typing import Self
 
 from . import arguments, backends, clock, timing
 from .arguments import MAX_NAME_BYTES, Duration
@@ -26,8 +26,6 @@ from .runtime.sessions import Sessions
 from .runtime.threads import refuse_on_a_loop
 from .tickets import UNLIMITED, Entry, Kind, Queue
 
-T = TypeVar("T")
-
 
 def connect(
     target: AnyTarget,
@@ -36,7 +34,7 @@ def connect(
     namespace: str = "aiolocks",
     label: str | None = None,
     password: Password | None = None,
-) -> "Client":
+) -> Client:
     """Make a client. It does no I/O until it is entered or first used.
 
     `target` is a URL, a redis-py client or pool, or a list of those for Redlock. `lease` is how long
@@ -146,7 +144,7 @@ class Client:
 
         return Decorator(arguments.text("name", name), lock)
 
-    async def run_as_leader(self, name: str, work: Callable[[Hold], Awaitable[T]], *, label: str | None = None) -> T:
+    async def run_as_leader[T](self, name: str, work: Callable[[Hold], Awaitable[T]], *, label: str | None = None) -> T:
         """Run `await work(hold)` while leader, and return its result.
 
         A loss cancels `work`, and it stands again. Once the server has answered, it outlasts any outage.
@@ -174,7 +172,7 @@ class Client:
         """Who holds the name and who waits for it."""
         return await self._sessions.current(name := self._name(name)).questions.queue(name)
 
-    async def watch(self, name: str) -> AsyncGenerator[list[Entry], None]:
+    async def watch(self, name: str) -> AsyncGenerator[list[Entry]]:
         """The name's holders now, and again within a second of each lasting change."""
         name, last = self._name(name), None
         while True:

@@ -7,12 +7,9 @@ import re
 import string
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from enum import Enum
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from .locks import Lock
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class _Names(string.Formatter):
@@ -67,7 +64,7 @@ class Decorator:
         fields = (part[1] for part in string.Formatter().parse(template))
         self._fields = {re.split(r"[.\[]", field)[0] for field in fields if field is not None}
 
-    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+    def __call__[**P, T](self, function: Callable[P, T]) -> Callable[P, T]:
         template, fields = self._template, self._fields
         title = getattr(function, "__qualname__", type(function).__name__)
         if not callable(function):

@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from django import db
 from django.db import transaction
@@ -17,14 +17,12 @@ from .locks import Lock
 
 __all__ = ["CREATE_STAMPS", "Atomic", "atomic", "prune"]
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
 CREATE_STAMPS: str = stamps.SQL["create"]
 """Makes the table of stamps in any of the databases, for `migrations.RunSQL`."""
 
 
-def atomic(lock: Lock, using: str | None = None) -> "Atomic":
+def atomic(lock: Lock, using: str | None = None) -> Atomic:
     """Take an exclusive lock, begin, stamp the fence, run the block or the decorated function, commit and release.
 
     A block that returns has committed, and `LockLost` means that nothing was.
@@ -53,7 +51,7 @@ class Atomic(threading.local):
     def __exit__(self, *details: object) -> None:
         self._blocks.pop().__exit__(*details)
 
-    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+    def __call__[**P, T](self, function: Callable[P, T]) -> Callable[P, T]:
         late = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
         if any(is_late(each) for is_late in late for each in (function, inspect.unwrap(function))):
             raise TypeError("atomic() cannot decorate an async function or a generator: it would end before the body")

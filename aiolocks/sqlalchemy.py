@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from math import inf
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, overload
 
 import anyio
 import sqlalchemy as sa
@@ -19,9 +19,6 @@ from .locks import Lock
 
 __all__ = ["Transaction", "metadata", "prune", "transaction"]
 
-S = TypeVar("S")
-Plain = TypeVar("Plain", bound=Session)
-Async = TypeVar("Async", bound=AsyncSession)
 
 metadata = sa.MetaData()
 """The table of stamps, for Alembic's `target_metadata`."""
@@ -38,10 +35,10 @@ sa.Table(
 
 
 @overload
-def transaction(lock: Lock, sessions: async_sessionmaker[Async]) -> "Transaction[Async]": ...
+def transaction[Async: AsyncSession](lock: Lock, sessions: async_sessionmaker[Async]) -> Transaction[Async]: ...
 @overload
-def transaction(lock: Lock, sessions: sessionmaker[Plain]) -> "Transaction[Plain]": ...
-def transaction(lock: Lock, sessions: Any) -> "Transaction[Any]":
+def transaction[Plain: Session](lock: Lock, sessions: sessionmaker[Plain]) -> Transaction[Plain]: ...
+def transaction(lock: Lock, sessions: Any) -> Transaction[Any]:
     """Take an exclusive lock, begin, stamp the fence, yield the session, commit and release.
 
     A block that returns has committed, and `LockLost` means that nothing was.
@@ -56,7 +53,7 @@ def prune(older_than: Duration) -> sa.TextClause:
     return sa.text(stamps.SQL["prune"]).bindparams(before=stamps.cutoff(older_than))
 
 
-class Transaction(Generic[S]):
+class Transaction[S]:
     """For `async with` on asynchronous sessions, and `with` on plain ones; one block at a time."""
 
     def __init__(self, lock: Lock, sessions: Any) -> None:
@@ -119,7 +116,7 @@ async def _async_block(lock: Lock, sessions: async_sessionmaker[AsyncSession]) -
             await end(None)
 
 
-async def _see_through(ending: "asyncio.Task[None]", cancelled: bool) -> None:
+async def _see_through(ending: asyncio.Task[None], cancelled: bool) -> None:
     """A cancellation waits for the commit or the rollback, unless the database is silent."""
     cancellation, give_up_at = None, clock.now() + timing.LAST_STATEMENT if cancelled else inf
     with anyio.CancelScope(shield=True):  # or a cancelled scope would make this spin

@@ -11,7 +11,7 @@ from .notes import Note
 UNLIMITED = 2**31 - 1
 """A reader's limit, as the back ends store it."""
 
-Kind = Literal["mutex", "write", "read", "semaphore"]
+type Kind = Literal["mutex", "write", "read", "semaphore"]
 
 
 def count_granted(limits: Iterable[int], permits: Iterable[int] | None = None) -> int:
@@ -49,7 +49,7 @@ class Entry:
     @classmethod
     def stored(
         cls, label: str, limit: int, fence: int, since: float, key: object, permits: int = 1, note: str = ""
-    ) -> "Entry":
+    ) -> Entry:
         placed = datetime.fromtimestamp(since).astimezone()
         return cls(label, None if limit == UNLIMITED else limit, fence, placed, key, permits, note)
 
@@ -63,6 +63,6 @@ class Queue:
     waiters: list[Entry]
 
     @classmethod
-    def of(cls, name: str, entries: list[Entry]) -> "Queue":
+    def of(cls, name: str, entries: list[Entry]) -> Queue:
         granted = count_granted((each.limit or UNLIMITED for each in entries), (each.permits for each in entries))
         return cls(name, entries[:granted], entries[granted:])

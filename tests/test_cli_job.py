@@ -25,18 +25,22 @@ pytestmark = [pytest.mark.on("redis"), pytest.mark.skipif(sys.platform != "linux
 CHILDREN = "(trap '' TERM HUP USR1; sleep 60 & a=$!; setsid sleep 60 & echo $a $!) 2>&-; echo $$"
 
 
+def stat(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+
+
 def parent(pid):
-    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[1])
+    return int(stat(pid)[1])
 
 
 @pytest.fixture
 def ended_later():
-    handles = []
-    yield lambda *pids: handles.extend(map(os.pidfd_open, pids))
-    for handle in handles:
-        with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(handle, SIGKILL)
-        os.close(handle)
+    births = {}  # by which a process is told from a later one with its id
+    yield lambda *pids: births.update({pid: stat(pid)[19] for pid in pids})
+    for pid, birth in births.items():
+        with suppress(ProcessLookupError, FileNotFoundError):
+            if stat(pid)[19] == birth:
+                os.kill(pid, SIGKILL)
 
 
 @pytest.fixture

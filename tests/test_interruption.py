@@ -13,8 +13,6 @@ from .helpers import emptied, eventually, forever, queued, soon
 
 
 async def handle_a_task_groups_failure():
-    """On Python 3.11 this leaves `task.cancelling()` raised."""
-
     async def fail():
         raise ValueError
 
@@ -67,6 +65,19 @@ async def test_a_leader_that_uses_task_groups_stands_again(connect, first_term):
     assert await soon(operator.force_release("x")) == 1
     await soon(asyncio.wait([leader]))
     assert not leader.cancelled() and leader.result()
+
+
+@pytest.mark.on("memory")
+@pytest.mark.parametrize("lost", [False, True])
+async def test_a_task_group_that_is_cancelled_ends_a_block_in_its_body_quietly(connect, lost):
+    client = await connect()
+    async with asyncio.TaskGroup() as group, client.lock("x", max_hold=0.05 if lost else None) as hold:
+        time.sleep(0.06)
+        assert hold.lost == lost
+        group.cancel()
+        await forever()
+    assert not asyncio.current_task().cancelling()
+    await emptied(client)
 
 
 async def test_a_leader_stands_again_when_a_childs_check_is_first_to_see_the_loss(connect):

@@ -261,7 +261,7 @@ def test_sys_exit_just_after_a_grant_ends_the_process(site, client, namespace, l
 
 
 NESTED = """
-import asyncio, sys, aiolocks, nest_asyncio
+import asyncio, sys, aiolocks, nest_asyncio2
 client = aiolocks.connect(sys.argv[1], namespace=sys.argv[2], lease=2)
 
 async def inner():
@@ -269,7 +269,7 @@ async def inner():
         await asyncio.sleep(2)
 
 async def main():
-    nest_asyncio.apply()
+    nest_asyncio2.apply()
     async with client.lock("x"):
         asyncio.run(inner())
 

@@ -112,3 +112,10 @@ def test_what_cannot_be_honoured_is_refused_with_its_cause(url, cause):
     with pytest.raises(ValueError, match=cause) as caught:
         aiolocks.connect(url)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("scheme", ["postgresql", "mysql", "zookeeper", "redlock", "redis+cluster", "redis+sentinel"])
+def test_a_list_of_hosts_may_have_ipv6_addresses(scheme):
+    path = "" if scheme in ("redlock", "redis+cluster") else "/app"
+    where = aiolocks.backends.parse(f"{scheme}://u:se,cret@[::1]:1,b:2,[::2]:3{path}", "aiolocks").where
+    assert all(host in where for host in ("[::1]:1", "b:2", "[::2]:3")) and "cret" not in where

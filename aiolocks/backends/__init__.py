@@ -5,6 +5,7 @@ A driver is imported only when a target needs it.
 
 from collections.abc import Callable
 from importlib import import_module
+lazy from importlib.metadata import entry_points
 
 from ..core.protocol import (
     PLAIN,
@@ -58,8 +59,6 @@ def parse(target: object, namespace: str) -> Target:
 
 
 def _registered(scheme: str) -> Callable[[object, str], Target]:
-    from importlib.metadata import entry_points  # slow to import
-
     others = entry_points(group="aiolocks.backends")
     if scheme not in others.names:
         found = f", not {scheme}://" if scheme.replace("+", "").isalnum() else ""  # else it may be a password

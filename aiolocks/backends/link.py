@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from math import inf
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 from .. import clock, timing
 from ..background import Patience, resolve, spawn
@@ -86,11 +86,7 @@ class Connection:
         return -1
 
 
-C = TypeVar("C", bound=Connection)
-T = TypeVar("T")
-
-
-class Dialler(Protocol[C]):
+class Dialler[C: Connection](Protocol):
     """The back end's side of a link."""
 
     lease: float
@@ -112,7 +108,7 @@ class _Attempt(Patience):
         self.first = first  # of this spell of dialling
 
 
-class Link(Generic[C]):
+class Link[C: Connection]:
     """A connection begun during an outage may hang long after it. So while the oldest attempt is
     given time, a second is restarted at short intervals, each time on the next host. Beside a doubted
     connection there is room for only one attempt, which is restarted until the server answers it."""
@@ -156,7 +152,7 @@ class Link(Generic[C]):
         """That of the calling `dial`, for a long handshake to renew as the server answers each step."""
         return next((attempt for task, attempt in self._attempts.items() if task is asyncio.current_task()), None)
 
-    async def call(self, request: Callable[[C], Awaitable[T]], deadline: float | None = None) -> T:
+    async def call[T](self, request: Callable[[C], Awaitable[T]], deadline: float | None = None) -> T:
         """Make a request that is safe to repeat, waiting out an outage until `deadline`, or for a lease."""
         deadline = deadline or clock.now() + self._dialler.lease
         while True:
@@ -336,7 +332,7 @@ class Link(Generic[C]):
         self._loop.call_later(timing.LONGEST_BACKOFF, self.listener.changed)  # for holders, and withdrawals still owed
 
 
-class Linked(Backend, Generic[C]):
+class Linked[C: Connection](Backend):
     """A back end with one connection, which is dialled, watched and dialled again for it."""
 
     def __init__(self, settings: Settings, listener: Listener, where: str, hosts: int = 1) -> None:

@@ -35,13 +35,13 @@ from ..core.states import HELD, LiveTicket
 from ..errors import BackendUnavailable
 from ..tickets import Entry
 
-Scope = tuple[str, str]  # a URL and a namespace
-Key = tuple[Scope, str]
+type Scope = tuple[str, str]  # a URL and a namespace
+type Key = tuple[Scope, str]
 
 
 @dataclass(slots=True)
 class _Row:
-    owner: "MemoryBackend | None"  # None once nobody is to be told of it
+    owner: MemoryBackend | None  # None once nobody is to be told of it
     label: str
     fence: int
     since: float
@@ -67,7 +67,7 @@ class _Queue:
     def rows(self) -> Iterator[tuple[Ticket, _Row]]:
         return chain(self.holders.items(), self.waiters.items())
 
-    def add(self, ticket: Ticket, owner: "MemoryBackend | None", label: str, deadline: float) -> _Row:
+    def add(self, ticket: Ticket, owner: MemoryBackend | None, label: str, deadline: float) -> _Row:
         row = self.waiters[ticket] = _Row(owner, label, _next_fence(), time.time(), deadline)
         self.soonest = min(self.soonest, deadline)
         return row

@@ -5,14 +5,13 @@ import inspect
 import os
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, runtime_checkable
+
+lazy import redis
+lazy import redis.asyncio
 
 from .. import timing
 from ..errors import BackendError, BackendUnavailable
-
-if TYPE_CHECKING:
-    import redis
-    import redis.asyncio
 
 
 @runtime_checkable
@@ -27,13 +26,13 @@ class PydanticUrl(Protocol):
 
 @runtime_checkable
 class Secret(Protocol):
-    def get_secret_value(self) -> "Url": ...
+    def get_secret_value(self) -> Url: ...
 
 
-Url: TypeAlias = str | SqlAlchemyUrl | PydanticUrl | Secret
-OneRedis: TypeAlias = "redis.Redis | redis.ConnectionPool | redis.asyncio.Redis | redis.asyncio.ConnectionPool"
-AnyTarget: TypeAlias = "Url | OneRedis | redis.RedisCluster | redis.asyncio.RedisCluster | Sequence[Url | OneRedis]"
-Password: TypeAlias = str | Secret | Callable[[], str] | Callable[[], Awaitable[str]]
+type Url = str | SqlAlchemyUrl | PydanticUrl | Secret
+type OneRedis = redis.Redis | redis.ConnectionPool | redis.asyncio.Redis | redis.asyncio.ConnectionPool
+type AnyTarget = Url | OneRedis | redis.RedisCluster | redis.asyncio.RedisCluster | Sequence[Url | OneRedis]
+type Password = str | Secret | Callable[[], str] | Callable[[], Awaitable[str]]
 
 
 def plain(target: object) -> object:

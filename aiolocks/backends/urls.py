@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
-Address = tuple[str, int]
+type Address = tuple[str, int]
 
 _HINT = "percent-encode any of / ? # [ ] in a password"
 
@@ -28,9 +28,17 @@ def show(address: Address) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def split(url: str) -> SplitResult:
+    """As `urlsplit`, which refuses an IPv6 address in a list of hosts."""
+    if not (more := re.match(r"[^/?#]*//(?:[^/?#]*@)?+[^/?#,]*(,[^/?#]*)", url)):
+        return urlsplit(url)
+    parts = urlsplit(url[: more.start(1)] + url[more.end(1) :])
+    return parts._replace(netloc=parts.netloc + more[1])
+
+
 def parse(url: str, default_port: int) -> Url:
     try:
-        parts = urlsplit(url)
+        parts = split(url)
         hosts = [_address(host, default_port) for host in parts.netloc.rpartition("@")[2].split(",")]
     except ValueError:
         hosts = []

@@ -14,7 +14,7 @@ from .link import Connection
 from .urls import Address, show
 from .watchdog import Watchdog
 
-OnReply = Callable[[Any], None]
+type OnReply = Callable[[Any], None]
 
 
 class Nonsense(Exception):

@@ -30,7 +30,7 @@ class Record:
         return f"{round(self.began * 1e6):x} {json.dumps(asdict(self), separators=(',', ':'))}"
 
     @classmethod
-    def parse(cls, text: str) -> "Record":
+    def parse(cls, text: str) -> Record:
         fields = json.loads(text.partition(" ")[2])
         return cls(**{name: fields[name] for name in cls.__slots__})  # a later release may add some
 

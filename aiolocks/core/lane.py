@@ -20,7 +20,7 @@ UNWANTED: Final = 3
 class Parcel(Ticket):
     __slots__ = ("epoch", "lane", "overtaken", "owed", "parting", "patient", "phase", "sends")
 
-    def __init__(self, name: str, number: int, kind: Kind, limit: int, patient: bool, lane: "Lane") -> None:
+    def __init__(self, name: str, number: int, kind: Kind, limit: int, patient: bool, lane: Lane) -> None:
         self.name = name
         self.number = number
         self.kind = kind

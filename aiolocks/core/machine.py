@@ -52,7 +52,7 @@ from .states import (
     Refusal,
 )
 
-Notice = Literal["lost", "left", "stalled"]
+type Notice = Literal["lost", "left", "stalled"]
 
 GONE_REASON = "its ticket is gone from the server: forced free, expired or deleted"
 

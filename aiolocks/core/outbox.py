@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from math import inf
-from typing import Any, Generic, TypeVar
+from typing import Any
 from weakref import WeakValueDictionary
 
 from .. import timing
@@ -32,11 +32,10 @@ MOST_FOR_PLACING = 600
 MOST_FOR_WITHDRAWING = 800  # if hurried, for each second of the lease
 MOST_FOR_RENEWING = 1200
 
-P = TypeVar("P", bound=Parcel)
 _NONE: deque[Parcel] = deque()
 
 
-class Outbox(Generic[P]):
+class Outbox[P: Parcel]:
     """A ticket is sent the step that its phase calls for at that moment, so no retry can undo a later step."""
 
     def __init__(self, backend: Backend) -> None:

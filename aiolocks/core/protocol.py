@@ -39,7 +39,7 @@ class Ticket:
     claim: int  # the fence that it is held with, or 0
 
 
-Verb = Literal["place", "try", "renew", "withdraw"]
+type Verb = Literal["place", "try", "renew", "withdraw"]
 """Each is safe to apply twice. To place a ticket that is there renews it. A try need not be stored if it must queue."""
 
 
@@ -110,7 +110,7 @@ class Word(Enum):
 
 GONE, BUSY, WITHDRAWN, REVOKED, DEFERRED, AGAIN, LOOK = Word
 
-Result = Granted | Queued | Word | BackendError
+type Result = Granted | Queued | Word | BackendError
 """As an answer, `Granted` and `Queued` vouch that the server keeps the ticket for a lease from the batch's sending.
 
 A step that meets `BackendUnavailable` is sent again. Any other `BackendError` also ends the ticket's wait.

@@ -83,7 +83,7 @@ class LiveTicket(Parcel):
         self.reason: str | None = None  # why it was lost
         self.settled = False  # nobody need wait for its withdrawal any longer
 
-    def fits_for(self, other: "LiveTicket") -> bool:
+    def fits_for(self, other: LiveTicket) -> bool:
         """Whether it has room wherever the other has."""
         return self.limit >= other.limit and self.details.permits <= other.details.permits
 

@@ -7,12 +7,11 @@ Linux one of the kernel's backs them up. Elsewhere they run in short stretches, 
 import asyncio
 import os
 import sys
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from contextvars import Context
-from functools import cache
-from math import inf, modf
-from typing import Any
+from math import inf
 
 from .. import clock, timing
 
@@ -43,27 +42,18 @@ class LoopAlarm:
             self._timer.cancel()
 
 
-@cache
-def _libc() -> tuple[Any, Any]:
-    import ctypes  # `os` has these calls only from Python 3.13
-
-    return ctypes.CDLL(None), ctypes.c_long * 4
-
-
 class KernelAlarm(LoopAlarm):
     stretch = inf
+    _fd = -1  # if the process has too many open files
 
     def __init__(self, ring: Callable[[], None]) -> None:
         super().__init__(ring)
-        self._fd: int = _libc()[0].timerfd_create(7, os.O_NONBLOCK | os.O_CLOEXEC)  # CLOCK_BOOTTIME
-        if self._fd < 0:
-            raise OSError("aiolocks cannot make a timer; has the process too many open files?")
+        self._fd = os.timerfd_create(time.CLOCK_BOOTTIME, flags=os.TFD_NONBLOCK | os.TFD_CLOEXEC)
         Context().run(self._loop.add_reader, self._fd, self._backup_rings)
 
     def set(self, due: float) -> None:
         super().set(due)
-        (libc, timespecs), (fraction, whole) = _libc(), modf(max(due - clock.now(), 0) + timing.BACKUP)
-        libc.timerfd_settime(self._fd, 0, timespecs(0, 0, int(whole), int(fraction * 1e9)), None)
+        os.timerfd_settime(self._fd, initial=max(due - clock.now(), 0) + timing.BACKUP)
 
     def _backup_rings(self) -> None:
         with suppress(BlockingIOError):  # it has been set again since it went off
@@ -83,11 +73,6 @@ class KernelAlarm(LoopAlarm):
 
 
 Alarm: type[LoopAlarm] = KernelAlarm if sys.platform == "linux" else LoopAlarm
-
-
-def preload() -> None:
-    if Alarm is KernelAlarm:
-        _libc()
 
 
 async def until(condition: Callable[[], object], seconds: float = inf) -> None:

@@ -1,10 +1,12 @@
 """A block ties a hold to its owner. Only a subclass knows what an owner is, and how to stop one."""
 
 import logging
+import sys
 from asyncio import Task, TimerHandle
 from collections.abc import Hashable
 from contextvars import Context, ContextVar
 from math import inf
+from types import FrameType
 from typing import Any
 
 from .. import clock, timing
@@ -14,7 +16,7 @@ from ..observers import log
 from .deadlocks import Amend, Nested
 from .session import Session
 
-innermost: ContextVar["Block | None"] = ContextVar("aiolocks_block", default=None)
+innermost: ContextVar[Block | None] = ContextVar("aiolocks_block", default=None)
 """The last block that this owner entered, or that its parent was in when it was spawned."""
 
 
@@ -25,6 +27,14 @@ def loss_of(tickets: tuple[LiveTicket, ...]) -> LockLost | None:
         if (reason := ticket.why_lost(now)) is not None:
             return LockLost(reason, name=ticket.name)
     return None
+
+
+def asker() -> FrameType:
+    """The frame that is looking up the calling descriptor, past the helpers through which an exit stack does that."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_name in ("_descriptor_get", "_lookup_special") and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
 
 
 class Block:

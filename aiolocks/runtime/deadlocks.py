@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from math import inf
-from typing import TypeVar
 
 from .. import clock, timing
 from ..background import Chore
@@ -18,11 +17,9 @@ from ..notes import Note, Wait
 from ..tickets import Queue
 from .questions import Questions
 
-T = TypeVar("T")
-
 MOST_READ = 32  # names at once, since other requests wait behind them
 
-Amend = Callable[..., None]  # changes fields of the note on one of a session's tickets
+type Amend = Callable[..., None]  # changes fields of the note on one of a session's tickets
 
 
 @dataclass(slots=True, eq=False)
@@ -111,7 +108,7 @@ class Deadlocks:
         return await _each(self._questions.queue, [name for name, waits in awaited.items() if waits])
 
 
-async def _each(read: Callable[[str], Awaitable[T]], names: Iterable[str]) -> dict[str, T]:
+async def _each[T](read: Callable[[str], Awaitable[T]], names: Iterable[str]) -> dict[str, T]:
     found: dict[str, T] = {}
     rest = iter(names)
     while some := list(islice(rest, MOST_READ)):

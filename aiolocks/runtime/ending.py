@@ -46,7 +46,7 @@ class _Dropped:
         self._action()
 
 
-async def _with_loop(session: Session) -> AsyncGenerator[None, None]:
+async def _with_loop(session: Session) -> AsyncGenerator[None]:
     loop = session.loop
     try:
         yield
@@ -116,5 +116,5 @@ def _move(session: Session, bequest: object) -> None:
         return session.move(bequest)  # the worker cannot wait for itself
     try:
         worker.call(move)
-    except (RuntimeError, OSError):  # there can be no worker, as when the interpreter exits
+    except RuntimeError, OSError:  # there can be no worker, as when the interpreter exits
         session.disown(LOOP_ENDED)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import partial
 from math import inf
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import clock, timing
 from ..background import spawn
@@ -13,8 +13,6 @@ from ..core.protocol import Backend
 from ..core.states import LiveTicket, Refusal
 from ..errors import BackendError, BackendUnavailable, LockError, LockTimeout
 from ..tickets import Entry, Queue
-
-T = TypeVar("T")
 
 MOST_ASKED = 256  # at once, since a renewal waits behind them
 HOLDERS_NAMED = 3
@@ -31,7 +29,7 @@ class Questions:
         self._looks: dict[str, asyncio.Task[LockError]] = {}
         self._closed: LockError | None = None
 
-    async def ask(self, question: Callable[[], Coroutine[Any, Any, T]], name: str | None = None) -> T:
+    async def ask[T](self, question: Callable[[], Coroutine[Any, Any, T]], name: str | None = None) -> T:
         """Await a back end's coroutine, so that `close` can fail it."""
         while self._closed is None:  # again, if a shutdown cancels every task but the caller
             self._catch_up()
@@ -48,7 +46,7 @@ class Questions:
                 return task.result()
         raise self._closed.about(name)
 
-    async def _in_turn(self, question: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def _in_turn[T](self, question: Callable[[], Coroutine[Any, Any, T]]) -> T:
         before = self._outage
         async with self._turns:
             if self._outage is not None and self._outage is not before:  # it has waited that one out in line

@@ -4,14 +4,11 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from ..core.machine import Notice
 from ..core.states import LiveTicket
 from ..observers import log
-
-if TYPE_CHECKING:
-    from .telemetry import Telemetry
+lazy from .telemetry import Telemetry
 
 
 class Reports:
@@ -24,8 +21,6 @@ class Reports:
     def find_telemetry(self) -> None:
         if self.telemetry is None and "opentelemetry" in sys.modules:
             with suppress(Exception):
-                from .telemetry import Telemetry
-
                 self.telemetry = Telemetry.if_configured(self._scheme)
 
     def waiting(self, name: str, kind: str) -> Callable[[str | BaseException], None] | None:

@@ -27,7 +27,7 @@ MOST_HURRIED = 16  # batches unanswered, beyond which a hurry waits for the loop
 
 
 class Session:
-    def __init__(self, target: Target, settings: Settings, home: dict[Any, "Session"]) -> None:
+    def __init__(self, target: Target, settings: Settings, home: dict[Any, Session]) -> None:
         self.home = home  # its client's sessions
         self.backend = target.open(settings, self)
         self.machine = Machine(self.backend)
@@ -215,7 +215,7 @@ class Session:
     def _turn(self) -> None:
         """Resume the tasks that have been woken, and then send what they and others have asked for."""
         machine, woken, waits = self.machine, self.machine.woken, self._waits
-        # Under nest_asyncio a task may run the loop again, and in debug mode the loop times each task.
+        # Under nest_asyncio2 a task may run the loop again, and in debug mode the loop times each task.
         apart = self.loop.get_debug() or hasattr(self.loop, "_nest_patched")
         try:
             for _ in range(len(woken)):

@@ -57,7 +57,6 @@ class Sessions:
         self._settings = settings
         self._label = label
         # Imported now: a child that is forked while another thread imports a module waits for that module for ever.
-        alarm.preload()
         codecs.lookup("idna")
         Reports(target.where)
 

@@ -5,7 +5,7 @@ import sys
 import threading
 from asyncio import CancelledError, _get_running_loop, current_task
 from collections.abc import Callable, Coroutine
-from inspect import CO_ASYNC_GENERATOR
+from inspect import CO_ASYNC_GENERATOR, markcoroutinefunction
 from types import FrameType, MethodType, TracebackType
 from typing import TYPE_CHECKING, Any
 from weakref import ref
@@ -13,17 +13,15 @@ from weakref import ref
 from .. import timing
 from ..core.states import LiveTicket
 from ..errors import LockLost
-from .blocks import Block, loss_of
+from .blocks import Block, asker, loss_of
 from .ending import notice_closed_loop
 from .session import Session
 
-LOSS = "the lock was lost"  # the message of our cancellations, by which we know them again
-
 
 class TaskBlock(Block):
-    __slots__ = ("__weakref__", "cancelling", "cancels", "guard", "origin", "paired", "stale")
+    __slots__ = ("__weakref__", "cancelling", "cancels", "guard", "origin", "paired", "told")
 
-    owner: "asyncio.Task[Any]"
+    owner: asyncio.Task[Any]
     cancelling: int  # the task's count of cancellations at entry
     interruptible = True
 
@@ -32,46 +30,29 @@ class TaskBlock(Block):
         self.origin = origin  # where that exit was looked up; or if it has none, the generator that entered it
         self.guard: Guard | None = None  # while it is open
         self.cancels = 0
-        self.stale: int | None = None  # the task's count of cancellations when the loss was found
+        self.told = False  # of a loss
 
-    def enter(self, guard: "Guard", task: Any, session: Session, tickets: tuple[LiveTicket, ...], hold: Any) -> None:
+    def enter(self, guard: Guard, task: Any, session: Session, tickets: tuple[LiveTicket, ...], hold: Any) -> None:
         self.guard, self.cancelling, guard._blocks[self] = guard, task.cancelling(), None
         self.open(task, session, tickets, hold)
 
     def interrupt(self) -> None:
-        if self.stale is None:
-            self.stale = self.owner.cancelling()
+        if not self.told:
+            self.told = True
             # Never at once: a task that cancels itself gets the cancellation after the block's end.
             self.session.loop.call_soon(self._cancel)
 
     def _cancel(self) -> None:
-        if self.is_open and self.owner.cancel(LOSS):
+        if self.is_open and self.owner.cancel("the lock was lost"):
             self.cancels += 1
             again = max(timing.LEAST_CLEAN_UP, timing.CLEAN_UP * self.session.backend.lease)
             self.session.loop.call_later(again, self._cancel)  # since a body can swallow one
 
-    def _is_ours_alone(self, task: "asyncio.Task[Any]", error: BaseException) -> bool:
-        """Whether this is a cancellation of the task that nobody but us wants.
+    def _is_ours_alone(self, task: asyncio.Task[Any], error: BaseException) -> bool:
+        """Whether this is a cancellation of the task that nobody but us wants."""
+        return isinstance(error, CancelledError) and _task() is task and task.cancelling() <= self.cancelling
 
-        Before Python 3.13, a TaskGroup that fails leaves the count raised. So a count that was raised before
-        the loss is believed only if that cancellation is still on its way out, under or in place of ours.
-        """
-        if not isinstance(error, CancelledError) or _task() is not task:
-            return False
-        if task.cancelling() <= self.cancelling:
-            return True
-        if sys.version_info >= (3, 13):
-            return False
-        link: BaseException | None = error
-        while link is not None:
-            if isinstance(link, CancelledError) and link.args != (LOSS,):
-                return False
-            link = None if link.__suppress_context__ else link.__context__
-        return task.cancelling() <= (self.stale or 0)
-
-    def exit(
-        self, guard: "Guard", kind: object, error: BaseException | None, trace: object
-    ) -> Coroutine[Any, Any, None]:
+    def exit(self, guard: Guard, kind: object, error: BaseException | None, trace: object) -> Coroutine[Any, Any, None]:
         return self.end(error) if self.guard is guard else guard._end_unpaired(error)
 
     async def end(self, error: BaseException | None) -> None:
@@ -120,8 +101,8 @@ class _Exit:
     a new block, for the next entry further on in the same frame to open, and gives the exit of that very block.
     """
 
-    def __get__(self, guard: "Guard | None", kind: object = None) -> Any:
-        frame = sys._getframe(1)
+    def __get__(self, guard: Guard | None, kind: object = None) -> Any:
+        frame = asker()
         _coming.block = ref(block := TaskBlock(True, (frame, frame.f_lasti)))
         if guard is not None:
             return MethodType(block.exit, guard)
@@ -147,7 +128,7 @@ class Guard:
         ) -> None: ...
 
     else:
-        __aexit__ = _Exit()
+        __aexit__ = markcoroutinefunction(_Exit())  # for `create_autospec`, which does not call `__get__`
 
     @staticmethod
     def _coming() -> TaskBlock:
@@ -174,7 +155,7 @@ class Guard:
             await block.end(error)
 
 
-def _task() -> "asyncio.Task[Any] | None":
+def _task() -> asyncio.Task[Any] | None:
     return current_task() if _get_running_loop() else None  # a coroutine may be finalized with no loop running
 
 

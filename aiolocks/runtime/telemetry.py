@@ -30,7 +30,7 @@ class Telemetry:
         self._losses = meter.create_counter("aiolocks.losses", "{hold}", "Holds that were lost")
 
     @classmethod
-    def if_configured(cls, backend: str) -> "Telemetry | None":
+    def if_configured(cls, backend: str) -> Telemetry | None:
         """None while both global providers are the API's own placeholders, which record nothing."""
         providers = trace.get_tracer_provider(), metrics.get_meter_provider()
         idle = all(

@@ -9,14 +9,12 @@ from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from ..core.states import LiveTicket
 from ..errors import ClientClosed, LockLost
 from . import worker
-from .blocks import Block, innermost
-
-T = TypeVar("T")
+from .blocks import Block, asker, innermost
 
 
 class Owner:
@@ -68,7 +66,7 @@ class ThreadBlock(Block):
     def interrupt(self) -> None:
         """Nothing can stop a thread."""
 
-    def enter(self, guard: "ThreadGuard", take: Callable[[Owner], Awaitable[Any]]) -> Any:
+    def enter(self, guard: ThreadGuard, take: Callable[[Owner], Awaitable[Any]]) -> Any:
         async def enter() -> Any:
             if _exiting and owner.thread.daemon and owner.thread not in _exiting:
                 raise ClientClosed("the process is exiting")
@@ -133,13 +131,13 @@ class ThreadBlock(Block):
             self.taking = self.leaving = None
 
 
-def _call(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+def _call[T](work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     result = worker.call(work, context := copy_context())
     innermost.set(context.get(innermost))
     return result
 
 
-_coming: ContextVar["weakref.ref[Any] | None"] = ContextVar("aiolocks_exit", default=None)
+_coming: ContextVar[weakref.ref[Any] | None] = ContextVar("aiolocks_exit", default=None)
 
 
 class _Exit:
@@ -149,16 +147,16 @@ class _Exit:
     alone refers to what this returns. If that is dropped uncalled, the block has ended, and is abandoned.
     """
 
-    def __get__(self, guard: "ThreadGuard | None", kind: object = None) -> Any:
+    def __get__(self, guard: ThreadGuard | None, kind: object = None) -> Any:
         block = ThreadBlock()
         exit: Any = partial(_exit, block, guard) if guard is not None else partial(_exit, block)
-        frame = sys._getframe(1)
+        frame = asker()
         exit.origin = frame, frame.f_lasti, guard
         _coming.set(weakref.ref(exit))
         return exit
 
 
-def _exit(block: ThreadBlock, guard: "ThreadGuard", kind: object, error: BaseException | None, trace: object) -> None:
+def _exit(block: ThreadBlock, guard: ThreadGuard, kind: object, error: BaseException | None, trace: object) -> None:
     if block.guard is not guard:  # called by hand: the last such block of this thread, or else of any
         blocks = [(each, owner) for each, owner in list(guard._threads.items()) if each.is_open]
         if not blocks:

@@ -18,10 +18,10 @@ class Wake:
         self.scheduled = False
         self.error: CancelledError | None = None
 
-    def __await__(self) -> Generator[Any, None, None]:
+    def __await__(self) -> Generator[Any]:
         yield self
 
-    def add_done_callback(self, resume: Callable[["Wake"], object], context: Context) -> None:
+    def add_done_callback(self, resume: Callable[[Wake], object], context: Context) -> None:
         self.resume, self.context = resume, context
 
     def result(self) -> None:

@@ -16,12 +16,10 @@ from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 from .. import timing
 from .gate import gate, patched_gevent
-
-T = TypeVar("T")
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -40,7 +38,7 @@ class _Loop(asyncio.SelectorEventLoop):
         return asyncio.wrap_future(future, loop=self)
 
 
-Done = Callable[[Any, BaseException | None], object]
+type Done = Callable[[Any, BaseException | None], object]
 
 
 class _Job(NamedTuple):
@@ -50,7 +48,7 @@ class _Job(NamedTuple):
 
 
 _jobs: deque[_Job] = deque()
-_elected: dict[None, "_Worker"] = {}  # a dict, so that `setdefault` elects in one step
+_elected: dict[None, _Worker] = {}  # a dict, so that `setdefault` elects in one step
 _inherited: list[object] = []  # kept for ever: closing a worker's loop would act on the parent's sockets
 
 
@@ -94,7 +92,7 @@ class _Worker:
             hub.join(timing.CLOSE_SILENCE)
             hub.destroy()
 
-    def _select(self, select: Callable[[float | None], T], timeout: float | None) -> T:
+    def _select[T](self, select: Callable[[float | None], T], timeout: float | None) -> T:
         """Callers are answered between turns, when the worker is about to give up the GIL, and has dropped their tasks,
         whose finalizers would swallow a signal in a caller's thread. A busy worker takes up jobs without being woken.
         """
@@ -156,7 +154,7 @@ def _start_thread() -> None:
         threading.Thread(target=_Worker().run, name="aiolocks", daemon=True).start()
 
 
-def call(work: Callable[[], Coroutine[Any, Any, T]], context: Context | None = None) -> T:
+def call[T](work: Callable[[], Coroutine[Any, Any, T]], context: Context | None = None) -> T:
     """The same, and wait for it. A signal handler's exception ends the wait, and not the work."""
     ended: list[Any] = []
     answered = gate()

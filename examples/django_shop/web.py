@@ -14,7 +14,7 @@ from .till import sell  # noqa: E402 (models need the application)
 def buy(request, item):
     try:
         left = sell(item)
-    except (aiolocks.LockTimeout, aiolocks.LockLost):  # nothing was committed
+    except aiolocks.LockTimeout, aiolocks.LockLost:  # nothing was committed
         return JsonResponse({"detail": "Busy; try again."}, status=409)
     if left is None:
         return JsonResponse({"detail": "Sold out."}, status=410)

@@ -32,7 +32,7 @@ RESTORED_WAITER = forgetting.test_a_restored_waiter_does_not_enter_beside_a_hold
 # The method, the text of its guard, what takes its place, and the promise or the scenario that then fails.
 BUGS = {
     "holders are never renewed": (Machine.tick, "self.outbox.renew_all()", "pass", "blips are invisible"),
-    "bodies are not interrupted": (TaskBlock._cancel, "self.owner.cancel(LOSS)", "False", HEARS),
+    "bodies are not interrupted": (TaskBlock._cancel, 'self.owner.cancel("the lock was lost")', "False", HEARS),
     "a hold has no deadline": (
         Machine._meet_deadlines,
         "self._meet_holders_deadlines(ticket, now) if self.valid(ticket, now) else inf",

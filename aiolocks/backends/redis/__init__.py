@@ -20,7 +20,7 @@ from .node import Needs, Node
 from .redlock import RedlockBackend
 from .sentinel import SentinelNode
 
-Primary = tuple[str, Callable[[Password, Needs], Node]]
+type Primary = tuple[str, Callable[[Password, Needs], Node]]
 
 _SPELLINGS = {"valkey": "redis", "valkeys": "rediss", "redis+socket": "unix", "socket": "unix"}
 

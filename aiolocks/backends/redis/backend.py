@@ -45,9 +45,9 @@ _WITHDRAWAL = {"withdraw"}
 _NO_NEWS = b"", ()
 WORDS = {0: GONE, -1: BUSY, -2: AGAIN, -3: REVOKED}  # as in batch.lua
 
-MakeNode = Callable[[Needs], Node]
-Hint = Callable[[Ticket, Verb], str]
-Done = Callable[[Batch, list[Result] | BackendError], None]
+type MakeNode = Callable[[Needs], Node]
+type Hint = Callable[[Ticket, Verb], str]
+type Done = Callable[[Batch, list[Result] | BackendError], None]
 
 
 class Slot:
@@ -239,7 +239,7 @@ class RedisBackend(Backend):
         if batch.visit:
             words.append(batch.visit.amendment)
         elif self._hint is not None:
-            words += map(self._hint, steps, steps.values())
+            words += map(self._hint, steps, steps.values(), strict=True)
         if detailed:
             options += " detailed"
             for details in (ticket.details for ticket in steps):

@@ -125,7 +125,7 @@ class Vote(Parcel):
 
     __slots__ = ("ballot", "confirmed", "error", "fence", "recheck_at", "won")
 
-    def __init__(self, ballot: "Ballot", lane: Lane) -> None:
+    def __init__(self, ballot: Ballot, lane: Lane) -> None:
         ticket, ballot.cast = ballot.ticket, ballot.cast + 1
         Parcel.__init__(
             self, ticket.name, ticket.number * VOTES + ballot.cast % VOTES, "mutex", 1, ballot.patient, lane

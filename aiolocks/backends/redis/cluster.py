@@ -20,7 +20,7 @@ from .connection import Resp
 from .endpoint import Endpoint
 from .node import Node
 
-Remap = Callable[[Address], Address] | None
+type Remap = Callable[[Address], Address] | None
 
 TAGS = 64  # names share this many slots, each with one fence counter; part of the stored format
 

@@ -20,7 +20,7 @@ from ..urls import Address, show
 from ..wire import misdialled
 from .connection import Resp, refusal
 
-Password = Callable[[], Awaitable[str]] | None
+type Password = Callable[[], Awaitable[str]] | None
 
 _VERSIONS, _TOO_OLD = rb"[6-9]\.|\d\d", "is not Redis 6 or later"
 
@@ -42,10 +42,10 @@ class Endpoint:
     # The TLS context of an attempt that was refused serves the next: an older redis-py takes 20 ms to make each.
     unused: dict[object, Any] = field(default_factory=dict, repr=False)
 
-    def at(self, address: Address) -> "Endpoint":
+    def at(self, address: Address) -> Endpoint:
         return replace(self, address=address, options=self.options | {"host": address[0], "port": address[1]})
 
-    def using(self, password: Password) -> "Endpoint":
+    def using(self, password: Password) -> Endpoint:
         return replace(self, password=password)
 
     def __str__(self) -> str:
@@ -53,7 +53,7 @@ class Endpoint:
 
     def make(self, **changes: object) -> Any:
         """A connection that is not open yet, and belongs to no pool."""
-        options = self.options | changes | {"socket_timeout": None}  # with one, Python 3.11 swallows cancellations
+        options = self.options | changes | {"socket_timeout": None}  # the link keeps its own time limits
         if not options.get("redis_connect_func"):
             options["protocol"] = 2  # which spares a HELLO besides ours
         if issubclass(self.kind, SentinelManagedConnection):
@@ -143,7 +143,7 @@ async def _connect(connection: Any, wire: Resp) -> None:
         if inspect.isawaitable(work := theirs(connection) if theirs else connection.on_connect_check_health()):
             await work
 
-    # As a `redis_connect_func`, it would make redis-py call what Python 3.14 warns of.
+    # As a `redis_connect_func`, it would make redis-py call what Python warns is deprecated.
     connection.redis_connect_func, connection.on_connect_check_health = None, greet
     try:
         await connection.connect()

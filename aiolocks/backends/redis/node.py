@@ -30,8 +30,8 @@ class Needs:
     listener: Listener
     memory: dict[object, Any]
     on_push: Callable[[list[bytes]], None]
-    lanes: Callable[["Node"], Iterable[Hashable]]
-    home: Callable[["Node"], str]  # of a slot that it should serve
+    lanes: Callable[[Node], Iterable[Hashable]]
+    home: Callable[[Node], str]  # of a slot that it should serve
 
 
 class Node:

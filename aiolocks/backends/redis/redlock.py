@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from statistics import mode
-from typing import Any, TypeVar
+from typing import Any
 
 from ... import clock, timing
 from ...background import spawn
@@ -15,8 +15,6 @@ from ...errors import BackendError, BackendUnavailable
 from ...tickets import Entry
 from .backend import MakeNode, RedisBackend
 from .ballot import UNDECIDED, VOTES, Ballot, Electorate
-
-T = TypeVar("T")
 
 
 def _owes(lane: Lane) -> bool:
@@ -82,7 +80,7 @@ class RedlockBackend(Backend):
             ballot.ask(batch)
         self._all.send_soon()
 
-    async def _poll(self, question: Callable[[RedisBackend], Coroutine[Any, Any, T]]) -> dict[RedisBackend, T]:
+    async def _poll[T](self, question: Callable[[RedisBackend], Coroutine[Any, Any, T]]) -> dict[RedisBackend, T]:
         """The answers of a majority, and of those that follow it closely."""
         answers: dict[RedisBackend, T] = {}
         errors: list[BackendError] = []

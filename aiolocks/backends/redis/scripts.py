@@ -13,7 +13,7 @@ class Script:
         self.load = pack(("SCRIPT", "LOAD", self.source))
 
     @classmethod
-    def of(cls, *names: str) -> "Script":
+    def of(cls, *names: str) -> Script:
         return cls("\n".join(files(__package__).joinpath(f"{name}.lua").read_text("utf-8") for name in names))
 
 

@@ -16,7 +16,7 @@ from .connection import Resp
 from .endpoint import Endpoint
 from .node import Needs, Node
 
-View = dict[bytes, bytes]
+type View = dict[bytes, bytes]
 
 
 class SentinelNode(Node):

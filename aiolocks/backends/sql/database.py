@@ -16,9 +16,9 @@ FORMAT = 1
 REVOKED = "!"
 
 Row = Sequence[Any]
-Keys = dict[str, bytes]  # each ticket's id, and its name
-Answer = list[Row] | BackendError | None  # None if nothing was done, and it is worth asking again at once
-Done = Callable[[Answer], None]
+type Keys = dict[str, bytes]  # each ticket's id, and its name
+type Answer = list[Row] | BackendError | None  # None if nothing was done, and it is worth asking again at once
+type Done = Callable[[Answer], None]
 
 
 def read(name: str) -> str:

@@ -9,15 +9,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from stat import S_ISREG
-from typing import TypeVar
 
 from ... import clock, timing
 from ...errors import BackendError, BackendUnavailable
 from .database import SQL, Keys, Row, check_format, read
 from .marks import Busy, Inodes, Marks, mount_of
 from .timebase import Timebase, boot, own_skew, unreachable
-
-T = TypeVar("T")
 
 _PARAMETERS = tuple(map(str, range(1, 12)))
 _SUFFIXES = "", "-wal", "-shm"
@@ -60,7 +57,7 @@ class File:
             _files.add(self)
             self._turn = _turns.setdefault(path, threading.Lock())  # held only with `mutex`, and so never in a fork
 
-    def run(self, job: Callable[[], T]) -> T | None:
+    def run[T](self, job: Callable[[], T]) -> T | None:
         """None if other processes keep getting in first. SQLite's own wait sleeps for up to 100 ms at a time."""
         began, written, reopened = clock.now(), None, False
         while True:

@@ -19,7 +19,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 _SERIALS, _OTHERS = 2**41, 2**32  # the widths of the ranges, which fill the lower and the upper half of all offsets
 _HALF = 2**62
 
-Inodes = tuple[int | None, ...]  # of the file and its two logs
+type Inodes = tuple[int | None, ...]  # of the file and its two logs
 
 
 class Busy(Exception):

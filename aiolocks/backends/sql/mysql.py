@@ -134,7 +134,7 @@ class MySql(MyWire, Served):
     @classmethod
     async def connect(
         cls, login: Login, host: Address, settings: Settings, password: str | None, heard: Callable[[], None]
-    ) -> "MySql":
+    ) -> MySql:
         try:
             opener = _Opener(login, host, login.password if password is None else password, heard)
             async with asyncio.timeout(login.timeout):

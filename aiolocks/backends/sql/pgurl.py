@@ -3,12 +3,12 @@
 import re
 import ssl
 from dataclasses import dataclass, field
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import parse_qsl, urlencode
 
 from .. import urls
 from .pgtables import Choice
 
-Host = tuple[str | None, int | None]  # a name or a socket's folder. asyncpg finds what is None, as libpq would
+type Host = tuple[str | None, int | None]  # a name or a socket's folder. asyncpg finds what is None, as libpq would
 
 _SSL_MODES = ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"]
 
@@ -69,10 +69,10 @@ class PgUrl:
     dsn: str = field(repr=False)  # for asyncpg, with all but the host
 
     @classmethod
-    def parse(cls, url: str) -> "PgUrl":
+    def parse(cls, url: str) -> PgUrl:
         jdbc, url = url.startswith("jdbc:"), f"postgresql://{url.partition('://')[2]}"
-        parts, given = urls.parse(url, 0), _options(urlsplit(url).query)
-        hosts = _hosts(parts, urlsplit(url).netloc, given.pop("host", []), given.pop("port", []))
+        parts, given = urls.parse(url, 0), _options(urls.split(url).query)
+        hosts = _hosts(parts, urls.split(url).netloc, given.pop("host", []), given.pop("port", []))
         modes = given.pop("sslmode", [])[-1:] + [_ssl_mode(each, jdbc) for each in given.pop("ssl", [])]
         options = {name: values[-1] for name, values in given.items()}
         for name, value in ("user", parts.username), ("password", parts.password), ("dbname", parts.path[1:]):

@@ -19,7 +19,7 @@ _DECODERS: dict[int, Callable[[bytes], Any]] = {  # of boolean, bytea in hex, bi
     16: b"t".__eq__, 17: lambda data: a2b_hex(data[2:]), 20: int, 23: int,
 }  # fmt: skip
 
-Failure = dict[str, str]
+type Failure = dict[str, str]
 """The fields of an error: C is its SQLSTATE, and M its message."""
 
 

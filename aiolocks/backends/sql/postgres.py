@@ -75,7 +75,7 @@ class Postgres(PgWire, Served):
     @classmethod
     async def connect(
         cls, url: PgUrl, host: Host, settings: Settings, password: str | None, heard: Callable[[], None]
-    ) -> "Postgres":
+    ) -> Postgres:
         database = cls(url.where, await log_in(url, host, password, heard), settings, url.choice)
         database._heard = heard
         with database.handshake():

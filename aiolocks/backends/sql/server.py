@@ -62,7 +62,7 @@ class Served(Database, ABC):
         )  # fmt: skip
 
 
-Dial = Callable[[Settings, str | None, Callable[[], None]], Awaitable[Served]]
+type Dial = Callable[[Settings, str | None, Callable[[], None]], Awaitable[Served]]
 """Connects to one host. It is given any password in place of the URL's, and what to call when the server answers."""
 
 

@@ -6,11 +6,11 @@ import os
 import re
 import sqlite3
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
+from queue import Empty, SimpleQueue
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -30,6 +30,8 @@ _IGNORED = {
     "connection_limit", "pool_timeout", "socket_timeout",
 }  # fmt: skip
 
+type Job = tuple[Callable[[], list[Row]], Done, threading.Event | None]
+
 
 class Sqlite(Database):
     polls = True
@@ -39,9 +41,7 @@ class Sqlite(Database):
         self._file = File(path, settings.lease)
         self._rows = Rows(self._file, settings)
         self._loop = asyncio.get_running_loop()
-        # Not a SimpleQueue: in Python 3.11, its `get` waits for ever if a short timeout passes too soon.
-        self._jobs: deque[tuple[Callable[[], list[Row]], Done, threading.Event | None]] = deque()
-        self._idle = threading.Lock()  # released to wake the thread
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()  # None only wakes the thread
         self._bell = Bell(settings.owner, partial(self._deliver, self._heard))
         self._queued: Keys = {}
         self._rung = True  # the last grant from another client came by the bell
@@ -50,7 +50,7 @@ class Sqlite(Database):
         threading.Thread(target=self._work, name="aiolocks sqlite", daemon=True).start()
 
     @classmethod
-    async def open(cls, path: str, settings: Settings) -> "Sqlite":
+    async def open(cls, path: str, settings: Settings) -> Sqlite:
         database = cls(path, settings)
         with database.handshake():
             await database.ask(database._submit, list)
@@ -58,22 +58,24 @@ class Sqlite(Database):
 
     def _work(self) -> None:
         checked = clock.now()
-        while self._jobs or (self.error is None and not self._loop.is_closed()):
+        while not self._jobs.empty() or (self.error is None and not self._loop.is_closed()):
             left = checked + (timing.HOLDERS_LOOK if self._rows.tickets else timing.IDLE_LOOK) - clock.now()
             if left <= 0:
                 self._check()
                 checked = clock.now()
-            elif not self._jobs:
-                self._idle.acquire(timeout=left)
             else:
-                job, done, ran = self._jobs.popleft()
-                try:
-                    self._answer(done, self._file.run(job))
-                except Exception as error:
-                    self._answer(done, error)
-                if ran is not None:
-                    ran.set()
+                with suppress(Empty):
+                    if job := self._jobs.get(timeout=left):
+                        self._run(*job)
         self._end()
+
+    def _run(self, work: Callable[[], list[Row]], done: Done, ran: threading.Event | None) -> None:
+        try:
+            self._answer(done, self._file.run(work))
+        except Exception as error:
+            self._answer(done, error)
+        if ran is not None:
+            ran.set()
 
     def _end(self) -> None:
         self._file.end()
@@ -112,16 +114,11 @@ class Sqlite(Database):
             self._loop.call_soon_threadsafe(self._deliver, self.crash if bug else done, answer)
 
     def _submit(self, job: Callable[[], list[Row]], done: Done, ran: threading.Event | None = None) -> None:
-        self._jobs.append((job, done, ran))
-        self._wake()
-
-    def _wake(self) -> None:
-        if self._idle.locked():
-            self._idle.release()
+        self._jobs.put((job, done, ran))
 
     def shut(self) -> None:
         self._bell.take_down()
-        self._wake()  # the thread sees why
+        self._jobs.put(None)  # the thread sees why
 
     def step(self, change: Change, done: Done) -> None:
         if self._loop.is_closed():  # and so the thread has ended, or is about to

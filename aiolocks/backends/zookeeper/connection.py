@@ -194,7 +194,7 @@ class Channel(Wire):
             self.request(request, path, answers.append)
         self.request(*requests[-1], lambda last: then(*answers, last))
 
-    def once(self, work: Callable[["Channel"], None]) -> None:
+    def once(self, work: Callable[[Channel], None]) -> None:
         """Do this before the next write, however often it is asked for until then."""
         if not self._chores:
             self._loop.call_soon(self.flush)

@@ -32,7 +32,7 @@ from .twins import Twins
 
 ROOM = 100_000  # bytes for the paths of notes, on top of room.py's, so that no note keeps a ticket waiting
 
-Twinned = list[tuple[Node, Callable[[], None]]]  # each with what to call once others can know of its twin
+type Twinned = list[tuple[Node, Callable[[], None]]]  # each with what to call once others can know of its twin
 
 
 def note_path(root: str, place: paths.Place) -> str:
@@ -57,7 +57,7 @@ class Extras:
         self.busy: dict[Node, list[Callable[[], None]]] = {}  # its twin is on its way, and these wait for that
         self._unannounced: dict[Queue, Twinned] = {}  # a queue that is being listed, and the twins made in it since
 
-    def inherit(self, former: "Extras") -> None:
+    def inherit(self, former: Extras) -> None:
         self._sent, self._free = former._sent, former._free
 
     def start_afresh(self) -> None:

@@ -20,7 +20,7 @@ class Page:
     released: float = 0  # when clients of an earlier release were last known to be about
 
     @classmethod
-    def read(cls, answer: bytes) -> "Page":
+    def read(cls, answer: bytes) -> Page:
         data, stat = data_of(answer), stat_of(answer)
         if not data.startswith(_HEADER):
             return cls(stat, foreign=bool(data))

@@ -56,7 +56,7 @@ class Node:
         "revoked", "room", "ticket", "twins", "watched",
     )  # fmt: skip
 
-    def __init__(self, queue: "Queue", ticket: Ticket) -> None:
+    def __init__(self, queue: Queue, ticket: Ticket) -> None:
         self.queue = queue
         self.ticket = ticket
         self.child = ""

@@ -58,7 +58,7 @@ class View:
     def __init__(self, children: list[str]) -> None:
         others = paths.unusual(children)
         usual = list(filterfalse(set(others).__contains__, children)) if others else children
-        order = self._order = list(map(add, map(_SUFFIX, usual), usual))
+        order = self._order = list(map(add, map(_SUFFIX, usual), usual, strict=True))
         self.unusual = paths.places(others) if others else []
         self._twinned: set[str] = set()
         self._left: set[str] = set()  # keys of tickets that have gone, and are counted for the twins that they may have
