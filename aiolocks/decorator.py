@@ -5,6 +5,7 @@ import functools
 import inspect
 import re
 import string
+from annotationlib import Format
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from enum import Enum
 from typing import Any
@@ -73,7 +74,7 @@ class Decorator:
         inner = inspect.unwrap(function)
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise TypeError(f"{late}, since it is a generator")
-        signature = inspect.signature(function)
+        signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
         if unknown := sorted(fields - set(signature.parameters)):
             raise ValueError(f"the name {template!r} uses {{{unknown[0]}}}, which is no parameter of {title}")
 

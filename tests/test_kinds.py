@@ -281,3 +281,15 @@ async def test_a_client_busy_with_other_names_is_woken_at_once(connect):
             async with other.lock("x"):
                 waiter = await enqueue(other, client.lock("x"))
             assert await (await soon(waiter, 1)).release()
+
+
+@pytest.mark.on("memory")
+async def test_a_locked_method_may_name_its_own_class(connect):
+    client = await connect()
+
+    class Account:
+        @client.locked("{number}")
+        async def move(self, number: int, to: Account) -> bool:
+            return await client.lock(str(number)).is_locked()
+
+    assert await Account().move(7, Account())

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import random
+import sys
 import tracemalloc
 
 import anyio
@@ -110,6 +111,7 @@ async def test_ten_thousand_names_and_cancellations_leave_nothing_behind(connect
     try:
         after = await run(9000, 10_000)
         paths.place.cache_clear()  # which is bounded, and would hide a small leak
+        sys._clear_internal_caches()  # as are these
         snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{aiolocks.__path__[0]}/*")])
     finally:
         tracemalloc.stop()

@@ -527,6 +527,37 @@ def test_under_gevent_a_lock_may_be_the_first_wait_and_an_ended_worker_leaves_no
     python(GEVENT_FIRST, site, namespace)
 
 
+GEVENT_LAST = """
+import sys, aiolocks
+client = aiolocks.connect(sys.argv[1], namespace=sys.argv[2])
+from gevent import monkey
+monkey.patch_all(ssl=False)  # which is too late for that, and would say so
+with client.lock("x", timeout=3):
+    pass
+"""
+
+
+@pytest.mark.on("sqlite", "redis")
+def test_gevent_may_patch_after_the_client_is_made_as_under_gunicorns_preload(site, namespace):
+    python(GEVENT_LAST, site, namespace)
+
+
+CHILD_KEEPS = """
+import asyncio, multiprocessing, sys, aiolocks
+client, holds = aiolocks.connect(sys.argv[1], namespace=sys.argv[2]), []
+keep = lambda: holds.append(asyncio.run(client.lock("x").acquire()))
+child = multiprocessing.get_context("fork").Process(target=keep)
+child.start(), child.join()
+with client.lock("x", timeout=3):
+    assert child.exitcode == 0
+"""
+
+
+@pytest.mark.on("sqlite", "redis")
+def test_a_child_of_multiprocessing_frees_what_it_holds_as_it_exits(site, namespace):
+    python(CHILD_KEEPS, site, namespace)
+
+
 GREENLETS_ANSWERED = """
 from gevent import monkey
 monkey.patch_all()

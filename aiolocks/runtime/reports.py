@@ -4,11 +4,14 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from ..core.machine import Notice
 from ..core.states import LiveTicket
 from ..observers import log
-lazy from .telemetry import Telemetry
+
+if TYPE_CHECKING:  # not lazy, or whatever lists a module's members would need OpenTelemetry
+    from .telemetry import Telemetry
 
 
 class Reports:
@@ -21,6 +24,8 @@ class Reports:
     def find_telemetry(self) -> None:
         if self.telemetry is None and "opentelemetry" in sys.modules:
             with suppress(Exception):
+                from .telemetry import Telemetry
+
                 self.telemetry = Telemetry.if_configured(self._scheme)
 
     def waiting(self, name: str, kind: str) -> Callable[[str | BaseException], None] | None:

@@ -10,6 +10,7 @@ import weakref
 from asyncio import get_running_loop
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from multiprocessing.util import register_after_fork
 
 from .. import clock, timing
 from ..core.protocol import Settings, Target
@@ -46,6 +47,7 @@ async def _close_the_workers() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+    register_after_fork(_at_exit, atexit.register)  # multiprocessing clears a child's exit handlers
 
 
 class Sessions:

@@ -6,11 +6,11 @@ import os
 import re
 import sqlite3
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
-from queue import Empty, SimpleQueue
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -30,8 +30,6 @@ _IGNORED = {
     "connection_limit", "pool_timeout", "socket_timeout",
 }  # fmt: skip
 
-type Job = tuple[Callable[[], list[Row]], Done, threading.Event | None]
-
 
 class Sqlite(Database):
     polls = True
@@ -41,7 +39,9 @@ class Sqlite(Database):
         self._file = File(path, settings.lease)
         self._rows = Rows(self._file, settings)
         self._loop = asyncio.get_running_loop()
-        self._jobs: SimpleQueue[Job | None] = SimpleQueue()  # None only wakes the thread
+        # Not a SimpleQueue: under gevent this thread is a greenlet, and the queue may not have been patched.
+        self._jobs: deque[tuple[Callable[[], list[Row]], Done, threading.Event | None]] = deque()
+        self._idle = threading.Lock()  # released to wake the thread
         self._bell = Bell(settings.owner, partial(self._deliver, self._heard))
         self._queued: Keys = {}
         self._rung = True  # the last grant from another client came by the bell
@@ -58,24 +58,22 @@ class Sqlite(Database):
 
     def _work(self) -> None:
         checked = clock.now()
-        while not self._jobs.empty() or (self.error is None and not self._loop.is_closed()):
+        while self._jobs or (self.error is None and not self._loop.is_closed()):
             left = checked + (timing.HOLDERS_LOOK if self._rows.tickets else timing.IDLE_LOOK) - clock.now()
             if left <= 0:
                 self._check()
                 checked = clock.now()
+            elif not self._jobs:
+                self._idle.acquire(timeout=left)
             else:
-                with suppress(Empty):
-                    if job := self._jobs.get(timeout=left):
-                        self._run(*job)
+                job, done, ran = self._jobs.popleft()
+                try:
+                    self._answer(done, self._file.run(job))
+                except Exception as error:
+                    self._answer(done, error)
+                if ran is not None:
+                    ran.set()
         self._end()
-
-    def _run(self, work: Callable[[], list[Row]], done: Done, ran: threading.Event | None) -> None:
-        try:
-            self._answer(done, self._file.run(work))
-        except Exception as error:
-            self._answer(done, error)
-        if ran is not None:
-            ran.set()
 
     def _end(self) -> None:
         self._file.end()
@@ -114,11 +112,16 @@ class Sqlite(Database):
             self._loop.call_soon_threadsafe(self._deliver, self.crash if bug else done, answer)
 
     def _submit(self, job: Callable[[], list[Row]], done: Done, ran: threading.Event | None = None) -> None:
-        self._jobs.put((job, done, ran))
+        self._jobs.append((job, done, ran))
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._idle.locked():
+            self._idle.release()
 
     def shut(self) -> None:
         self._bell.take_down()
-        self._jobs.put(None)  # the thread sees why
+        self._wake()  # the thread sees why
 
     def step(self, change: Change, done: Done) -> None:
         if self._loop.is_closed():  # and so the thread has ended, or is about to
