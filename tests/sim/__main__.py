@@ -4,27 +4,11 @@ import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from .history import History
-from .world import Violation
-
-
-def judge(seed):
-    history, verdict = History(seed), None
-    try:
-        history.run()
-    except Violation as violation:
-        verdict = f"seed {seed}: {violation}"
-    figures = {"holds": history.judge.holds, "losses": history.judge.losses, "faults": len(history.judge.faults)}
-    return Counter(histories=1, violations=bool(verdict), **figures), verdict, history.world.history
-
-
-def summary(seed):
-    return judge(seed)[:2]
-
+from .history import summary, verdict_on
 
 if __name__ == "__main__":
     if len(sys.argv) == 2:
-        _, verdict, events = judge(int(sys.argv[1]))
+        _, verdict, events = verdict_on(int(sys.argv[1]))
         for moment, *words in events:
             print(f"{moment:9.4f}", *words)
         sys.exit(verdict)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from math import inf
 
 import aiolocks
@@ -9,7 +10,7 @@ from aiolocks.tickets import UNLIMITED
 
 from .judge import Body, Judge
 from .server import Link, Server
-from .world import Process, World
+from .world import Process, Violation, World
 
 NAMES = ["a", "b", "c"]
 
@@ -247,3 +248,17 @@ def stall(history, member, seconds):
 
 FAULTS = [go_dark, go_dark, reset, trap, trap, pause, suspend, lag, kill, close, force, restart, stall]
 FAULTS += [flush, forget, restore, promote]
+
+
+def verdict_on(seed):
+    history, verdict = History(seed), None
+    try:
+        history.run()
+    except Violation as violation:
+        verdict = f"seed {seed}: {violation}"
+    figures = {"holds": history.judge.holds, "losses": history.judge.losses, "faults": len(history.judge.faults)}
+    return Counter(histories=1, violations=bool(verdict), **figures), verdict, history.world.history
+
+
+def summary(seed):
+    return verdict_on(seed)[:2]
