@@ -2,8 +2,7 @@ from collections import Counter
 
 import pytest
 
-from .__main__ import judge
-from .history import History
+from .history import History, verdict_on
 
 pytestmark = pytest.mark.heavy
 
@@ -12,7 +11,7 @@ pytestmark = pytest.mark.heavy
 def test_no_history_breaks_a_promise(first):
     total = Counter()
     for seed in range(first, first + 500):
-        figures, verdict, _ = judge(seed)
+        figures, verdict, _ = verdict_on(seed)
         assert verdict is None
         total += figures
     assert total["holds"] > 5000 and total["losses"] > 100
