@@ -59,6 +59,35 @@ async def test_a_pooler_does_not_hand_half_a_request_to_another_client(site, dat
         assert all(await asyncio.gather(*(hold.release() for hold in holds)))
 
 
+@pytest.mark.on("pgbouncer")
+async def test_a_client_that_dies_behind_a_pooler_leaves_no_answer_for_another_program(database, namespace):
+    connection, bystanders = [await bare(database, namespace, owner) for owner in "ab"]
+    answered = asyncio.Event()
+    connection.script("SELECT pg_sleep(0.1)", lambda reply: answered.set())
+    connection.script("SELECT 'stray', pg_sleep(1)", lambda reply: None)
+    await answered.wait()
+    connection.abort()
+    await asyncio.sleep(0.1)
+    for _ in range(5):  # once round the pool
+        assert await bystanders.ask(bystanders.script, "SELECT 'own'") == [["own"]]
+    bystanders.abort()
+
+
+@pytest.mark.on("pgbouncer")
+async def test_a_last_withdrawal_does_not_wait_behind_a_pooler_for_a_loop_that_stops(site, database, open_client):
+    async def fail():
+        async with client.lock("x"), client.lock("y"):
+            relay.lag = 0.1
+            raise KeyError
+
+    with Relay(Site(site.name, database, site.ports)) as relay:
+        client, runner = open_client(relay.url), asyncio.Runner()
+        with pytest.raises(KeyError):
+            await asyncio.to_thread(runner.run, fail())
+        assert await is_free(open_client(database))
+        await asyncio.to_thread(runner.close)
+
+
 @pytest.mark.on("postgres", "pgbouncer")
 async def test_text_stays_text_whatever_the_database_is_set_to(database, namespace, open_client):
     schema = "it's \\ $1"

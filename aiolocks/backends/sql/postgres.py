@@ -53,7 +53,6 @@ def _call(function: str, count: int) -> str:
 class Postgres(PgWire, Served):
     def __init__(self, where: str, connection: Any, settings: Settings, choice: Choice) -> None:
         super().__init__(where)
-        self.polls = True
         self.on_push = lambda ticket, fence: None
         self._opener = connection
         self._heard: Callable[[], None] = lambda: None  # told of each round trip of the handshake
@@ -84,7 +83,7 @@ class Postgres(PgWire, Served):
         return database
 
     async def _find_tables(self) -> None:
-        """It takes two round trips, and one more to make the tables."""
+        """With no pooler, it takes two round trips, and one more to make the tables."""
         schema = await pgtables.find(self.where, self._choice, self._look)
         tag, client = crc32(schema.encode()) >> 13, 0 if self.polls else crc32(self._owner.encode()) >> 8 or 1
         self._badge = tag << 44 | client << 20 | ceil(self._lease / 1e6)
@@ -113,7 +112,7 @@ class Postgres(PgWire, Served):
         return refusal, [row[2:] for row in rows]
 
     async def _both(self, script: str, request: Callable[[Done], None]) -> tuple[Failure | None, list[Row]]:
-        """In one round trip: the failure of a script, if there is one, and the rows of a request that follows it."""
+        """The failure of a script, if there is one, and the rows of a request that follows it."""
         replies: list[object] = []
         if script:
             self.script(script, replies.append)
@@ -232,7 +231,13 @@ class Postgres(PgWire, Served):
         self._opener.terminate()
 
 
+class PostgresBackend(ServerBackend):
+    def rest(self, hurried: bool = False) -> None:
+        if hurried and isinstance(self.link.connection, Postgres):  # there may be no turn in which to send it later
+            self.link.connection.send_held(at_once=True)
+
+
 def parse(text: str, namespace: str) -> Target:
     url = PgUrl.parse(text)
     hosts = [partial(Postgres.connect, url, host) for host in url.hosts]
-    return Target(url.where, partial(ServerBackend, url.where, hosts), has_password=True)
+    return Target(url.where, partial(PostgresBackend, url.where, hosts), has_password=True)
