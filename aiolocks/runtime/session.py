@@ -122,6 +122,9 @@ class Session:
         self._act(True)
 
     def _hurry(self) -> None:
+        routine = self.machine.lines and isinstance(sys.exception(), asyncio.CancelledError | LockError | None)
+        if self.backend.in_turn and (routine or self._lasting):  # then the loop is all but sure to go on
+            return
         self._hurried = True
         exiting = isinstance(sys.exception(), SystemExit | KeyboardInterrupt)  # which skips the rest of the turn
         if exiting or all(len(lane.unanswered) < MOST_HURRIED for lane in self.machine.outbox.pending):

@@ -18,7 +18,7 @@ from aiolocks.backends.sql.database import Change
 from aiolocks.backends.sql.file import File
 from aiolocks.backends.sql.pgurl import PgUrl
 
-from ..helpers import Contention, enqueue, eventually, is_free, soon
+from ..helpers import Contention, Holder, enqueue, eventually, is_free, soon
 from ..lab.install import ROOT
 from ..lab.relay import Relay
 from ..lab.servers import Postgres
@@ -78,14 +78,31 @@ async def test_a_last_withdrawal_does_not_wait_behind_a_pooler_for_a_loop_that_s
     async def fail():
         async with client.lock("x"), client.lock("y"):
             relay.lag = 0.1
-            raise KeyError
+            raise asyncio.CancelledError
 
     with Relay(Site(site.name, database, site.ports)) as relay:
         client, runner = open_client(relay.url), asyncio.Runner()
-        with pytest.raises(KeyError):
-            await asyncio.to_thread(runner.run, fail())
+        await asyncio.to_thread(pytest.raises, asyncio.CancelledError, runner.run, fail())
         assert await is_free(open_client(database))
         await asyncio.to_thread(runner.close)
+
+
+@pytest.mark.on("pgbouncer")
+async def test_cancellations_behind_a_pooler_share_requests_that_go_in_turn(site, database, open_client, monkeypatch):
+    def send(wire, *request, **options):
+        real(wire, *request, **options)
+        under_way.append((len(wire.pending), len(wire._held)))
+
+    with Relay(Site(site.name, database, site.ports)) as relay:
+        client, real, under_way = open_client(relay.url), postgres.Postgres.send, []
+        async with client.lock("x"):
+            holders = [await Holder.of(client.lock(str(number))) for number in range(20)]
+            monkeypatch.setattr(postgres.Postgres, "send", send)
+            relay.lag = 0.05
+            for holder in holders:
+                holder.task.cancel()
+                await asyncio.sleep(0)
+    assert set(under_way) == {(1, 0)}
 
 
 @pytest.mark.on("postgres", "pgbouncer")

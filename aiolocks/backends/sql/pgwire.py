@@ -58,8 +58,8 @@ def _columns(description: bytes) -> list[Callable[[bytes], Any]]:
 class PgWire(Wire):
     """A reply is a list of rows, or a `Failure`.
 
-    A pooler gets one request at a time, each as one message. On the first answer it may take its server to be free,
-    and give that to another program, with part of our next request or the answer to it.
+    A pooler gets each request as one message, and unless it is hurried, one at a time. On the first answer it may take
+    its server to be free, and give that to another program, with part of our next request or the answer to it.
     """
 
     polls = True  # there is a pooler, or may be
@@ -79,7 +79,7 @@ class PgWire(Wire):
     def script(self, text: str, on_reply: OnReply) -> None:
         """Run statements in one transaction."""
         self._held.append((_message(b"Q", text.encode() + b"\0"), on_reply))
-        self.send_held(at_once=not (self.polls and self._loop.is_running()))
+        self.send_held(at_once=not self.polls)
 
     def send_held(self, at_once: bool) -> None:
         while self._held and (at_once or not self.pending):

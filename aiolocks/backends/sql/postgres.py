@@ -12,7 +12,7 @@ from ... import timing
 from ...core.protocol import Settings, Target
 from ...errors import BackendUnavailable
 from . import pgtables
-from .database import SQL, Change, Done, Keys, Row, check_format
+from .database import SQL, Change, Database, Done, Keys, Row, check_format
 from .pglogin import log_in, translate
 from .pgtables import Choice
 from .pgurl import Host, PgUrl
@@ -184,6 +184,7 @@ class Postgres(PgWire, Served):
             self._badge, change.record, idle, _extras(change), durable,
         )  # fmt: skip
         self.fetch("aiolocks_batch", values, partial(self._stepped, change, steps, [], floors, done))
+        self.send_held(at_once=change.hurried)
 
     def _visited(self, change: Change, done: Done, rows: Any) -> None:
         if isinstance(rows, list):
@@ -232,9 +233,9 @@ class Postgres(PgWire, Served):
 
 
 class PostgresBackend(ServerBackend):
-    def rest(self, hurried: bool = False) -> None:
-        if hurried and isinstance(self.link.connection, Postgres):  # there may be no turn in which to send it later
-            self.link.connection.send_held(at_once=True)
+    def link_up(self, connection: Database) -> None:
+        super().link_up(connection)
+        self.in_turn, self.window = connection.polls, 1 if connection.polls else ServerBackend.window
 
 
 def parse(text: str, namespace: str) -> Target:
