@@ -145,8 +145,6 @@ def torture(name, seed, *, rounds=None, seconds=inf, rest=0.2, bug=None, only=No
 
     with contextlib.ExitStack() as stack:
         site = stack.enter_context(sites.running(name, **({"replicas": 1} if name == "cluster" else {})))
-        if name == "ensemble":
-            asyncio.run(_warm_up(site))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "ran").write_bytes(bytes(8 * len(NAMES)))
         clients = []
@@ -174,21 +172,6 @@ def torture(name, seed, *, rounds=None, seconds=inf, rest=0.2, bug=None, only=No
         # A process that stands still inside a transaction keeps SQLite's file from all the others.
         verdict = check(folder, NAMES, calms, outages, left_behind, stalls_spread=name == "sqlite")
         return Run(name, seed, sorted(injected), verdict)
-
-
-async def _warm_up(site):
-    """New JVMs that share the cores stall over their first requests, which is an outage that nobody would record."""
-
-    async def take_turns(client, name):
-        for _ in range(25):
-            async with client.lock(name):
-                await asyncio.sleep(0)
-
-    async def use(server):
-        async with aiolocks.connect(server.url, namespace="warm-up") as client:
-            await asyncio.gather(*(take_turns(client, name) for name in "abcd"))
-
-    await asyncio.gather(*map(use, site.servers))
 
 
 async def _left_behind(url, namespace):
