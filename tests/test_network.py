@@ -169,6 +169,18 @@ async def test_a_slow_network_is_no_outage(connect, relay):
     assert not hold.lost
 
 
+@pytest.mark.on("redis", "zookeeper", "postgres")
+async def test_a_steady_stream_of_releases_does_not_hold_up_a_renewal(connect, relay):
+    client = await connect(relay, lease=3)
+    async with client.lock("x") as hold, asyncio.TaskGroup() as group:
+        others = await asyncio.gather(*(client.lock(str(number)).acquire() for number in range(190)))
+        relay.lag = 0.025
+        for other in others:
+            group.create_task(other.release())
+            await asyncio.sleep(0.015)
+    assert not hold.lost
+
+
 @pytest.mark.without("pgbouncer", "mariadb")
 async def test_waiting_is_silent_and_a_release_wakes_only_whom_it_admits(connect, relay):
     other = await connect()

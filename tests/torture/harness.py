@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import logging
 import os
 import random
 import subprocess
@@ -14,9 +15,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from pathlib import Path
 from time import monotonic
+
+from kazoo.client import KazooClient
+from kazoo.exceptions import KazooException
 
 import aiolocks
 
@@ -81,27 +86,50 @@ class Run:
 
 
 @contextlib.contextmanager
-def _watching_the_machine(outages, disk):
-    """Record stalls of this process, which carries the relays, and of the disk, which a commit waits for."""
+def _watching(outages, probes):
+    """Record each time that a probe is slow. One that returns nothing has measured nothing."""
 
-    def watch():
+    def watch(probe):
         woke = monotonic()
         while not done.wait(BEAT):
-            if disk:
-                os.pwrite(file.fileno(), b".", 0)
-                os.fsync(file.fileno())
-            began, woke = woke, monotonic()
-            if woke - began > STALL:
+            began, measured, woke = woke, probe(), monotonic()
+            if measured and woke - began > STALL:
                 outages.append(Outage(began, woke))
 
     done = threading.Event()
-    with tempfile.TemporaryFile() as file, ThreadPoolExecutor(1) as pool:
-        watching = pool.submit(watch)
+    with ThreadPoolExecutor(len(probes)) as pool:
+        watchers = [pool.submit(watch, probe) for probe in probes]
         try:
             yield
         finally:
             done.set()
-        watching.result()
+        for watcher in watchers:
+            watcher.result()
+
+
+def _probes(site, stack):
+    """Of this process, which carries the relays; of the disk, which a commit waits for; and of an ensemble's members,
+    which on few cores can take most of a lease over a write."""
+
+    def sync(file):
+        os.pwrite(file.fileno(), b".", 0)
+        os.fsync(file.fileno())
+        return True
+
+    def write(member):
+        with contextlib.suppress(KazooException):
+            return member.connected and member.set("/", b"")
+
+    yield lambda: True
+    if site.name in ("sqlite", "postgres", "pgbouncer", "mariadb", "mysql"):
+        yield partial(sync, stack.enter_context(tempfile.TemporaryFile()))
+    for server in site.servers if site.name == "ensemble" else ():
+        member = KazooClient(server.url.partition("//")[2], connection_retry={"max_tries": -1, "backoff": 1})
+        member.logger.setLevel(logging.ERROR)
+        member.start()
+        stack.callback(member.close)
+        stack.callback(member.stop)
+        yield partial(write, member)
 
 
 def _plans(rng, site, clients, only):
@@ -148,7 +176,7 @@ def torture(name, seed, *, rounds=None, seconds=inf, rest=0.2, bug=None, only=No
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "ran").write_bytes(bytes(8 * len(NAMES)))
         clients = []
-        with _watching_the_machine(outages, disk=name in ("sqlite", "postgres", "pgbouncer", "mariadb", "mysql")):
+        with _watching(outages, list(_probes(site, stack))):
             for index in range(CLIENTS):
                 relay = stack.enter_context(Relay(site)) if site.ports and index % 2 else None
                 clients.append(Process(site, relay, folder, f"{seed} {index}", bug))

@@ -115,7 +115,7 @@ class ZooKeeperBackend(InSession):
         # Only a write of this very batch shows that the session lives. By its answer, any watch has spoken too.
         if vouches and not writes:
             self.confirm(channel)
-        channel.after(partial(self._finish, batch, nodes, vouches))
+        channel.after(partial(self._finish, batch, nodes, vouches, nodes))
         channel.flush()
 
     def _add(self, ticket: Ticket) -> Node:
@@ -167,21 +167,24 @@ class ZooKeeperBackend(InSession):
         self._to_watch[node] = clock.now()
         self._tidy_soon()
 
-    def _finish(self, batch: Batch, nodes: list[Node], vouches: bool) -> None:
+    def _finish(self, batch: Batch, nodes: list[Node], vouches: bool, awaited: list[Node]) -> None:
+        """It does not wait for what later steps begin: a stream of those would hold up a renewal until too late."""
         channel: Channel = batch.connection
         steps, stale = batch.steps, batch.record != self.root.current
         if batch.reclaims or self._reclaimed:
             self._reclaim(channel, nodes, batch.reclaims and not stale)
-        busy = False
-        for node in nodes:
+        undone = []
+        for node in awaited:
             if node.ticket.details is not PLAIN:  # it may only now have a name, or be known to be revoked
                 self._extras.store(channel, node)
-                busy |= node in self._extras.busy
-        results: list[Result] = [node.result for node in nodes if node.result is not None]
-        if len(results) < len(nodes) or busy or self.root.reading:  # an answer has called for more requests
+            under_way = node.result is None or node in self._extras.busy
+            if under_way and (not node.leaving or steps[node.ticket] == "withdraw"):
+                undone.append(node)
+        if undone or self.root.reading:  # an answer has called for more requests
             channel.do_chores()
             assert channel.pending
-            return channel.after(partial(self._finish, batch, nodes, vouches))
+            return channel.after(partial(self._finish, batch, nodes, vouches, undone))
+        results: list[Result] = [node.result or AGAIN for node in nodes]
         for node in nodes:
             node.asked -= 1
             if steps[node.ticket] == "withdraw" and node.result in (WITHDRAWN, REVOKED, GONE):
