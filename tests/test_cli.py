@@ -39,9 +39,13 @@ def cli(start):
     return cli
 
 
+def stat(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+
+
 def alive(pid):
     with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+        return stat(pid)[0] != "Z"
 
 
 @pytest.mark.on("sqlite", "redis", "zookeeper", "postgres")

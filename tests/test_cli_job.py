@@ -18,15 +18,11 @@ import pytest
 from aiolocks.cli import keeper
 
 from .helpers import eventually, is_free, soon
-from .test_cli import START, alive, cli, start  # noqa: F401
+from .test_cli import START, alive, cli, start, stat  # noqa: F401
 
 pytestmark = [pytest.mark.on("redis"), pytest.mark.skipif(sys.platform != "linux", reason="orphans cannot be found")]
 # A child and a daemon, which only KILL ends.
 CHILDREN = "(trap '' TERM HUP USR1; sleep 60 & a=$!; setsid sleep 60 & echo $a $!) 2>&-; echo $$"
-
-
-def stat(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
 
 
 def parent(pid):

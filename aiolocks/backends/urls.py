@@ -17,6 +17,7 @@ class Url:
     username: str | None
     password: str | None = field(repr=False)
     query: dict[str, str] = field(repr=False)
+    written: SplitResult = field(repr=False)
 
     @property
     def where(self) -> str:
@@ -28,7 +29,7 @@ def show(address: Address) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def split(url: str) -> SplitResult:
+def _split(url: str) -> SplitResult:
     """As `urlsplit`, which refuses an IPv6 address in a list of hosts."""
     if not (more := re.match(r"[^/?#]*//(?:[^/?#]*@)?+[^/?#,]*(,[^/?#]*)", url)):
         return urlsplit(url)
@@ -38,7 +39,7 @@ def split(url: str) -> SplitResult:
 
 def parse(url: str, default_port: int) -> Url:
     try:
-        parts = split(url)
+        parts = _split(url)
         hosts = [_address(host, default_port) for host in parts.netloc.rpartition("@")[2].split(",")]
     except ValueError:
         hosts = []
@@ -50,7 +51,7 @@ def parse(url: str, default_port: int) -> Url:
     if _misplaced_option(parts, query):
         raise ValueError("the URL has an option in the wrong place; put ? before the first, and & before each other")
     username, password = (unquote(part) if part else None for part in (parts.username, parts.password))
-    return Url(parts.scheme, hosts, unquote(parts.path).rstrip("/"), username, password, query)
+    return Url(parts.scheme, hosts, unquote(parts.path).rstrip("/"), username, password, query, parts)
 
 
 def flag(query: dict[str, str], name: str, default: bool = False) -> bool:

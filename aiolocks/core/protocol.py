@@ -161,7 +161,7 @@ class Backend(ABC):
 
     batch_size = 200  # so that no batch stalls the server
     early = 32  # so many steps are sent without waiting for the loop's turn to end
-    in_turn = False  # a batch should await the answer to the last, so few are hurried
+    pipelines = True  # there is no risk in sending a batch before the last is answered
     recalls = True  # a ticket that was GONE to its withdrawal may still be renewed, to reclaim it for its stay
     weight = 1  # the plain steps that one of its own costs the client, so that fewer are under way to stall the loop
     window = 4  # with so many batches of a lane unanswered, steps wait to fill another

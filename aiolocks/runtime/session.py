@@ -122,11 +122,13 @@ class Session:
         self._act(True)
 
     def _hurry(self) -> None:
-        routine = self.machine.lines and isinstance(sys.exception(), asyncio.CancelledError | LockError | None)
-        if self.backend.in_turn and (routine or self._lasting):  # then the loop is all but sure to go on
-            return
+        error = sys.exception()
+        if not self.backend.pipelines:  # so it takes that risk only where the loop has no reason to go on
+            routine = error is None or isinstance(error, asyncio.CancelledError | LockError)
+            if self._lasting or (routine and self.machine.lines):
+                return
         self._hurried = True
-        exiting = isinstance(sys.exception(), SystemExit | KeyboardInterrupt)  # which skips the rest of the turn
+        exiting = isinstance(error, SystemExit | KeyboardInterrupt)  # which skips the rest of the turn
         if exiting or all(len(lane.unanswered) < MOST_HURRIED for lane in self.machine.outbox.pending):
             self._flush()
 

@@ -122,7 +122,7 @@ def _probes(site, stack):
 
     yield lambda: True
     if site.name in ("sqlite", "postgres", "pgbouncer", "mariadb", "mysql"):
-        yield partial(sync, stack.enter_context(tempfile.TemporaryFile()))
+        yield partial(sync, stack.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
     for server in site.servers if site.name == "ensemble" else ():
         member = KazooClient(server.url.partition("//")[2], connection_retry={"max_tries": -1, "backoff": 1})
         member.logger.setLevel(logging.ERROR)

@@ -15,7 +15,7 @@ from ..link import Connection
 FORMAT = 1
 REVOKED = "!"
 
-Row = Sequence[Any]
+type Row = Sequence[Any]
 type Keys = dict[str, bytes]  # each ticket's id, and its name
 type Answer = list[Row] | BackendError | None  # None if nothing was done, and it is worth asking again at once
 type Done = Callable[[Answer], None]

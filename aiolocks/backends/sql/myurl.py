@@ -57,7 +57,7 @@ def parse(text: str) -> Login:
     url, options = urls.parse(text, 3306), dict[str, str]()
     if not url.path[1:]:
         raise ValueError("a MySQL URL must name a database, as in mysql://user@host/database")
-    for key, value in parse_qsl(urls.split(text).query, keep_blank_values=True):
+    for key, value in parse_qsl(url.written.query, keep_blank_values=True):
         name = "sslca" if key == "sslcert" and "sslkey" not in url.query else _plain(key)  # as Prisma means it
         if options.setdefault(_SYNONYMS.get(name, name), value) != value:
             raise ValueError(f"the URL gives the option {key!r} twice, with different values")

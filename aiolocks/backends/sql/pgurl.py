@@ -71,8 +71,9 @@ class PgUrl:
     @classmethod
     def parse(cls, url: str) -> PgUrl:
         jdbc, url = url.startswith("jdbc:"), f"postgresql://{url.partition('://')[2]}"
-        parts, given = urls.parse(url, 0), _options(urls.split(url).query)
-        hosts = _hosts(parts, urls.split(url).netloc, given.pop("host", []), given.pop("port", []))
+        parts = urls.parse(url, 0)
+        given = _options(parts.written.query)
+        hosts = _hosts(parts, given.pop("host", []), given.pop("port", []))
         modes = given.pop("sslmode", [])[-1:] + [_ssl_mode(each, jdbc) for each in given.pop("ssl", [])]
         options = {name: values[-1] for name, values in given.items()}
         for name, value in ("user", parts.username), ("password", parts.password), ("dbname", parts.path[1:]):
@@ -103,9 +104,9 @@ def _options(query: str) -> dict[str, list[str]]:
     return options
 
 
-def _hosts(parts: urls.Url, netloc: str, names: list[str], ports: list[str]) -> list[Host]:
+def _hosts(parts: urls.Url, names: list[str], ports: list[str]) -> list[Host]:
     """Drivers differ on whether the query overrides what comes before it, so the two must not disagree."""
-    written = netloc.rpartition("@")[2].split(",")
+    written = parts.written.netloc.rpartition("@")[2].split(",")
     before: list[Host] = [
         (host if text.partition(":")[0] else None, port or None)
         for text, (host, port) in zip(written, parts.hosts, strict=True)

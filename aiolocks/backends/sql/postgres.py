@@ -235,7 +235,8 @@ class Postgres(PgWire, Served):
 class PostgresBackend(ServerBackend):
     def link_up(self, connection: Database) -> None:
         super().link_up(connection)
-        self.in_turn, self.window = connection.polls, 1 if connection.polls else ServerBackend.window
+        self.pipelines = not connection.polls
+        self.window = ServerBackend.window if self.pipelines else 1
 
 
 def parse(text: str, namespace: str) -> Target:
