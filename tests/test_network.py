@@ -106,6 +106,21 @@ async def test_an_exit_waits_a_second_at_most_and_finishes_in_the_background(con
     assert await is_free(other)
 
 
+async def test_an_exit_that_stops_waiting_has_sent_its_withdrawal_though_the_loop_stops(connect, open_client, relay):
+    async def job():
+        async with client.lock("x"):
+            relay.go_dark()
+            for name in "abcde":  # each in a batch of its own, until no more are sent
+                waiters.append(asyncio.create_task(client.lock(name).acquire()))
+                await asyncio.sleep(0.01)
+
+    client, runner, waiters = open_client(relay.url), asyncio.Runner(), []
+    await asyncio.to_thread(runner.run, job())
+    relay.restore(deliver=True)
+    assert await is_free(await connect())
+    await asyncio.to_thread(runner.close)
+
+
 async def test_a_cancelled_holder_whose_link_has_dropped_strands_nothing(connect, make, relay):
     holder = await Holder.of(make(await connect(relay), "x"))
     relay.reset()

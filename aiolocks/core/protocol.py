@@ -183,8 +183,8 @@ class Backend(ABC):
     def send(self, batch: Batch) -> None:
         """Start on the batch, without blocking. Every step admits whom the rule does, and a waiter's drops the dead."""
 
-    def flush(self) -> None:  # noqa: B027
-        """No more batches come for now, so what `send` has kept back may go."""
+    def flush(self, hurried: bool) -> None:  # noqa: B027
+        """No more batches come for now, so what `send` has kept back may go. If `hurried`, it must."""
 
     def rest(self, hurried: bool = False) -> None:  # noqa: B027
         """The client holds and awaits no lock, and its loop may now stop: if `hurried`, with answers unread."""

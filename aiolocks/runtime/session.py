@@ -13,7 +13,7 @@ from .. import clock, timing
 from ..background import Chore, resolve
 from ..core.machine import Machine
 from ..core.protocol import Batch, Details, Result, Settings, Sighting, Target
-from ..core.states import HELD, LOST, LiveTicket
+from ..core.states import HELD, LEAVING, LOST, LiveTicket
 from ..errors import BackendError, ClientClosed, LockError
 from ..observers import log, log_grace
 from ..tickets import Kind
@@ -108,7 +108,7 @@ class Session:
             self._act()
         return entered
 
-    def withdraw(self, tickets: Iterable[LiveTicket], hurried: bool) -> None:
+    def withdraw(self, tickets: Sequence[LiveTicket], hurried: bool) -> None:
         """It is `hurried` unless the caller will wait for the reply, and so keep the loop running."""
         machine, now = self.machine, clock.now()
         try:
@@ -117,31 +117,37 @@ class Session:
                 hurried = hurried or ticket.reason is not None
         except Exception as bug:
             return self.crashed(bug)
-        if hurried:
+        if hurried and (self.backend.pipelines or self._may_stop(tickets)):
             self._hurry()
         self._act(True)
 
+    def _may_stop(self, leaving: Sequence[LiveTicket]) -> bool:
+        """Whether a block has failed, or the client has no other ticket for which its loop would have to go on."""
+        cancelled = isinstance(sys.exception(), asyncio.CancelledError)
+        failed = not cancelled and any(ticket.entered is not None for ticket in leaving)
+        return not self._lasting and (failed or not self.machine.lines)
+
     def _hurry(self) -> None:
-        error = sys.exception()
-        if not self.backend.pipelines:  # so it takes that risk only where the loop has no reason to go on
-            routine = error is None or isinstance(error, asyncio.CancelledError | LockError)
-            if self._lasting or (routine and self.machine.lines):
-                return
         self._hurried = True
-        exiting = isinstance(error, SystemExit | KeyboardInterrupt)  # which skips the rest of the turn
+        exiting = isinstance(sys.exception(), SystemExit | KeyboardInterrupt)  # which skips the rest of the turn
         if exiting or all(len(lane.unanswered) < MOST_HURRIED for lane in self.machine.outbox.pending):
             self._flush()
 
     async def settle(self, tickets: Iterable[LiveTicket]) -> None:
         """Wait until the withdrawals of these tickets are answered, but for less than a second."""
+        late = False
         try:
             for ticket in tickets:
                 awaited = ticket in self._waits and not self._waits[ticket].scheduled  # and not by a cancelled task
                 if not ticket.settled and ticket.state > LOST and not awaited:
                     await self.news_of(ticket)
+                late |= ticket.state is LEAVING
         except BaseException:
             self.withdraw((), hurried=True)
             raise
+        if late and not self._lasting:  # it may still be waiting its turn to be sent
+            self._hurry()
+            self._act()
 
     # What the back end reports
 
@@ -242,7 +248,7 @@ class Session:
         try:
             for batch in self.machine.batches(clock.now(), hurried):
                 self.backend.send(batch)
-            self.backend.flush()
+            self.backend.flush(hurried)
             if hurried and not self._lasting and self.machine.has_let_go(clock.now()):
                 self.backend.rest(hurried=True)
         except Exception as bug:

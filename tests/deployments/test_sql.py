@@ -63,8 +63,8 @@ async def test_a_pooler_does_not_hand_half_a_request_to_another_client(site, dat
 async def test_a_client_that_dies_behind_a_pooler_leaves_no_answer_for_another_program(database, namespace):
     connection, bystanders = [await bare(database, namespace, owner) for owner in "ab"]
     answered = asyncio.Event()
-    connection.script("SELECT pg_sleep(0.1)", lambda reply: answered.set())
-    connection.script("SELECT 'stray', pg_sleep(1)", lambda reply: None)
+    connection.turns.add("SELECT pg_sleep(0.1)", lambda reply: answered.set())
+    connection.turns.add("SELECT 'stray', pg_sleep(1)", lambda reply: None)
     await answered.wait()
     connection.abort()
     await asyncio.sleep(0.1)
@@ -91,7 +91,7 @@ async def test_a_last_withdrawal_does_not_wait_behind_a_pooler_for_a_loop_that_s
 async def test_cancellations_behind_a_pooler_share_requests_that_go_in_turn(site, database, open_client, monkeypatch):
     def send(wire, *request, **options):
         real(wire, *request, **options)
-        under_way.append((len(wire.pending), len(wire._held)))
+        under_way.append((len(wire.pending), len(wire.turns._steps)))
 
     with Relay(Site(site.name, database, site.ports)) as relay:
         client, real, under_way = open_client(relay.url), postgres.Postgres.send, []
@@ -103,6 +103,52 @@ async def test_cancellations_behind_a_pooler_share_requests_that_go_in_turn(site
                 holder.task.cancel()
                 await asyncio.sleep(0)
     assert set(under_way) == {(1, 0)}
+
+
+@pytest.mark.on("pgbouncer")
+@pytest.mark.parametrize("how", ["a timeout inside", "a return in a stall"])
+async def test_a_withdrawal_overtakes_questions_behind_a_pooler_for_a_loop_that_stops(site, database, open_client, how):
+    async def job():
+        kept.append(await client.lock("kept").acquire())
+        with contextlib.suppress(aiolocks.LockTimeout):
+            async with client.lock("x"):
+                relay.go_dark()
+                for name in "ab":
+                    kept.append(asyncio.create_task(client.inspect(name)))
+                    await asyncio.sleep(0.02)
+                if how == "a timeout inside":
+                    raise aiolocks.LockTimeout("timed out")
+
+    with Relay(Site(site.name, database, site.ports)) as relay:
+        client, runner, kept = open_client(relay.url), asyncio.Runner(), []
+        await asyncio.to_thread(runner.run, job())
+        [session] = client._sessions.by_loop.values()
+        assert len(session.backend.link.connection.pending) == 2  # the second question still waits
+        relay.restore(deliver=True)
+        assert await is_free(open_client(database))
+        await asyncio.to_thread(runner.close)
+
+
+@pytest.mark.on("pgbouncer")
+async def test_questions_behind_a_pooler_share_a_round_trip(site, database, open_client):
+    with Relay(Site(site.name, database, site.ports)) as relay:
+        client, names = open_client(relay.url), [str(number) for number in range(200)]
+        hold = await client.lock_all(names[::3]).acquire()
+        relay.lag, before = 0.02, relay.requests
+        listed, *queues = await asyncio.gather(client.names(), *map(client.inspect, names))
+        assert relay.requests - before < 20 and listed == sorted(names[::3])
+        assert {queue.name: each.fence for queue in queues for each in queue.holders} == hold.fences
+
+
+@pytest.mark.on("pgbouncer")
+async def test_evictions_behind_a_pooler_do_not_hold_up_a_renewal(site, database, open_client):
+    with Relay(Site(site.name, database, site.ports)) as relay:
+        client, other, names = open_client(relay.url, lease=3), open_client(database), list(map(str, range(80)))
+        holds = await asyncio.gather(*(other.lock(name).acquire() for name in names))
+        async with client.lock("x"):
+            relay.lag = 0.02
+            evicted = await asyncio.gather(*(client.force_release(name, at_once=True) for name in names))
+        assert sum(evicted) == len(holds)
 
 
 @pytest.mark.on("postgres", "pgbouncer")

@@ -65,7 +65,7 @@ class ClusterBackend(RedisBackend):
             self.reroute()
         return super().connection(lane)
 
-    def flush(self) -> None:
+    def flush(self, hurried: bool) -> None:
         for node in self.nodes.values():
             if node.link.connection is not None:
                 node.link.connection.flush()

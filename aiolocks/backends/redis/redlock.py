@@ -29,7 +29,6 @@ class RedlockBackend(Backend):
         super().__init__(settings, listener)
         self._all = Electorate(nodes, settings, listener)
         self.weight = len(nodes)
-        self._hurried = False
         self._ballots: dict[Ticket, Ballot] = {}
         self._tickets: Counter[str] = Counter()  # by name
         self._held_back: dict[Ballot, Batch] = {}
@@ -39,7 +38,6 @@ class RedlockBackend(Backend):
 
     def send(self, batch: Batch) -> None:
         [(ticket, verb)] = batch.steps.items()
-        self._hurried |= batch.hurried
         if verb == "withdraw":
             self._withdraw(ticket, batch)
         elif ballot := self._ballots.get(ticket):
@@ -54,10 +52,9 @@ class RedlockBackend(Backend):
                     self._all.loop.call_later(timing.HOLD_BACK, self._place_held_back)
                 self._held_back[ballot] = batch
 
-    def flush(self) -> None:
+    def flush(self, hurried: bool) -> None:
         if self._all.outbox.pending:
-            self._all.send(self._hurried)
-        self._hurried = False
+            self._all.send(hurried)
 
     def rest(self, hurried: bool = False) -> None:
         for server in self._all.servers.values():

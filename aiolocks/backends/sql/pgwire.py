@@ -7,7 +7,6 @@ under way, since the loop may never run again. So the few messages that this tak
 import re
 import struct
 from binascii import a2b_hex
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -56,13 +55,7 @@ def _columns(description: bytes) -> list[Callable[[bytes], Any]]:
 
 
 class PgWire(Wire):
-    """A reply is a list of rows, or a `Failure`.
-
-    A pooler gets each request as one message, and unless it is hurried, one at a time. On the first answer it may take
-    its server to be free, and give that to another program, with part of our next request or the answer to it.
-    """
-
-    polls = True  # there is a pooler, or may be
+    """A reply is a list of rows, or a `Failure`."""
 
     def __init__(self, where: str) -> None:
         super().__init__(where)
@@ -71,19 +64,13 @@ class PgWire(Wire):
         self._rows: list[list[Any]] = []
         self._failure: Failure | None = None
         self._prepared: set[bytes] = set()
-        self._held: deque[tuple[bytes, OnReply]] = deque()
 
     def notified(self, payload: str) -> None:
         raise NotImplementedError
 
     def script(self, text: str, on_reply: OnReply) -> None:
-        """Run statements in one transaction."""
-        self._held.append((_message(b"Q", text.encode() + b"\0"), on_reply))
-        self.send_held(at_once=not self.polls)
-
-    def send_held(self, at_once: bool) -> None:
-        while self._held and (at_once or not self.pending):
-            self.send(*self._held.popleft(), now=True)
+        """Run statements in one transaction, and from one message."""
+        self.send(_message(b"Q", text.encode() + b"\0"), on_reply, now=True)
 
     def run(self, name: bytes, text: str, values: Sequence[object], on_reply: OnReply) -> None:
         """Run a statement, and keep its plan under the `name`."""
@@ -126,7 +113,6 @@ class PgWire(Wire):
         if kind == b"Z":
             reply, self._rows, self._failure = self._failure or self._rows, [], None
             self.answer(reply)
-            self.send_held(at_once=False)
         elif kind == b"T":
             self._columns = _columns(body)
         elif kind == b"E":

@@ -11,17 +11,20 @@ from typing import Any
 from ... import timing
 from ...core.protocol import Settings, Target
 from ...errors import BackendUnavailable
+from ..wire import OnReply
 from . import pgtables
 from .database import SQL, Change, Database, Done, Keys, Row, check_format
 from .pglogin import log_in, translate
 from .pgtables import Choice
 from .pgurl import Host, PgUrl
 from .pgwire import Failure, PgWire, inline
+from .pooler import Turns
 from .server import Served, ServerBackend
 
 LOCKS = 4096  # names share this many advisory locks, which fits the server's lock table at its default size
 FLOORS = 128  # names whose floor a connection remembers; see aiolocks_line
 
+_QUESTIONS = ("entries", "names", "postgres_granted", "postgres_sweep")  # they wait for no lock
 _NEEDS_HANDSHAKE = ("25006", "0A000", "26000")  # demoted, as a write or an unlogged table shows; the statement is gone
 _NEEDS_TABLES = ("42P01", "42703", "42883")  # a table, a column or a function is gone
 
@@ -53,6 +56,8 @@ def _call(function: str, count: int) -> str:
 class Postgres(PgWire, Served):
     def __init__(self, where: str, connection: Any, settings: Settings, choice: Choice) -> None:
         super().__init__(where)
+        self.polls = True  # there is a pooler, or may be
+        self.turns = Turns(self)
         self.on_push = lambda ticket, fence: None
         self._opener = connection
         self._heard: Callable[[], None] = lambda: None  # told of each round trip of the handshake
@@ -100,7 +105,7 @@ class Postgres(PgWire, Served):
 
     async def _look(self, script: str) -> tuple[Failure | None, list[Row]]:
         def look(done: Done) -> None:
-            self.script(inline(SQL["postgres_tables"], [self._choice.path]), partial(self._replied, done))
+            self._script(inline(SQL["postgres_tables"], [self._choice.path]), partial(self._replied, done))
 
         refusal, rows = await self._both(script, look)
         process, standby, *_ = rows[0]
@@ -115,17 +120,23 @@ class Postgres(PgWire, Served):
         """The failure of a script, if there is one, and the rows of a request that follows it."""
         replies: list[object] = []
         if script:
-            self.script(script, replies.append)
+            self._script(script, replies.append)
         rows = await self.ask(request)
         self._heard()
         return next((reply for reply in replies if isinstance(reply, dict)), None), rows
 
-    def fetch(self, statement: str, values: Sequence[object], done: Done) -> None:
+    def _script(self, text: str, on_reply: OnReply) -> None:
+        self.turns.add(text, on_reply) if self.polls else self.script(text, on_reply)
+
+    def fetch(self, statement: str, values: Sequence[object], done: Done, is_step: bool = False) -> None:
         """`statement` is one of `SQL`, or else a function to call."""
-        text = SQL.get(statement) or _call(statement, len(values))
-        if self.polls:
-            return self.script(self._preface + inline(text, values), partial(self._replied, done))
-        self.run(statement.encode(), text, values, partial(self._replied, done))
+        text, on_reply = SQL.get(statement) or _call(statement, len(values)), partial(self._replied, done)
+        if not self.polls:
+            self.run(statement.encode(), text, values, on_reply)
+        elif statement in _QUESTIONS:
+            self.turns.share(self._preface + inline(text, values), on_reply)
+        else:
+            self.turns.add(self._preface + inline(text, values), on_reply, is_step)
 
     def _replied(self, done: Done, reply: list[Row] | Failure) -> None:
         if isinstance(reply, list):
@@ -171,7 +182,7 @@ class Postgres(PgWire, Served):
         if visit := change.visit:
             values = self._badge, self._lease, change.record, visit.amendment, visit.begins, visit.settled
             values += self._seen, idle
-            return self.fetch("postgres_visit", values, partial(self._visited, change, done))
+            return self.fetch("postgres_visit", values, partial(self._visited, change, done), is_step=True)
         keeps = len(drop) + len(keep)
         claims = [change.claims.get(key, (0, 0)) for key in drop | keep] if change.claims else []
         limits = [limit for _, limit in claims] or [0] * keeps
@@ -183,8 +194,8 @@ class Postgres(PgWire, Served):
             _array([fence for fence, _ in claims]), gone, len(drop), keeps, len(set(put.values())) == len(put),
             self._badge, change.record, idle, _extras(change), durable,
         )  # fmt: skip
-        self.fetch("aiolocks_batch", values, partial(self._stepped, change, steps, [], floors, done))
-        self.send_held(at_once=change.hurried)
+        done = partial(self._stepped, change, steps, [], floors, done)
+        self.fetch("aiolocks_batch", values, done, is_step=bool(change.owner))
 
     def _visited(self, change: Change, done: Done, rows: Any) -> None:
         if isinstance(rows, list):
@@ -237,6 +248,10 @@ class PostgresBackend(ServerBackend):
         super().link_up(connection)
         self.pipelines = not connection.polls
         self.window = ServerBackend.window if self.pipelines else 1
+
+    def flush(self, hurried: bool) -> None:
+        if hurried and isinstance(self.link.connection, Postgres):
+            self.link.connection.turns.hurry()
 
 
 def parse(text: str, namespace: str) -> Target:
