@@ -30,3 +30,16 @@ async def test_a_burst_on_a_slow_link_just_waits_and_costs_no_holder_its_lock(si
     tally = Counter(each if isinstance(each, str) else type(each).__name__ for each in outcomes)
     assert (tally, bystander.hold.lost) == ({"entered": count}, False)
     bystander.task.cancel()
+
+
+@pytest.mark.on("memory")
+async def test_a_round_of_renewal_is_neither_skipped_for_a_backlog_nor_piled_on_it(connect):
+    client = await connect()
+    async with client.lock("busy"), client.lock("quiet"):
+        [session] = client._sessions.by_loop.values()
+        outbox, (busy, quiet) = session.machine.outbox, session.machine.tickets.values()
+        for _ in range(5):
+            outbox.renew(busy)
+        for _ in range(10):
+            outbox.renew_all()
+            assert quiet in quiet.lane.renewals and len(quiet.lane.renewals) <= 4

@@ -13,6 +13,22 @@ from .helpers import Holder, emptied, enqueue, eventually, is_free, queued, soon
 LONG = 600
 
 
+@pytest.mark.on("redis", "zookeeper", "postgres")
+@pytest.mark.parametrize("tasks,pause", [(1, 0.001), (300, 0.02)])
+async def test_a_stream_of_re_entries_holds_up_no_renewal(connect, relay, tasks, pause):
+    async def work(lock):
+        async with lock:
+            while time.monotonic() < end:
+                async with lock:
+                    await asyncio.sleep(pause)
+
+    client = await connect(relay, lease=4)
+    async with client.lock("other"):
+        relay.lag, end = 0.025, time.monotonic() + 4.5
+        await asyncio.gather(*(work(client.lock(str(number), min_hold=1)) for number in range(tasks)))
+        assert await is_free(client, "free")
+
+
 async def test_it_outlasts_its_block_and_its_client_and_then_admits_the_next_at_once(connect):
     client, rival = await connect(), await connect()
     async with client.lock("x", min_hold=1.5, label="job") as hold:

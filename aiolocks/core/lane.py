@@ -18,7 +18,7 @@ UNWANTED: Final = 3
 
 
 class Parcel(Ticket):
-    __slots__ = ("epoch", "lane", "overtaken", "owed", "parting", "patient", "phase", "sends")
+    __slots__ = ("epoch", "lane", "outdated", "overtaken", "owed", "parting", "patient", "phase", "sends")
 
     def __init__(self, name: str, number: int, kind: Kind, limit: int, patient: bool, lane: Lane) -> None:
         self.name = name
@@ -33,6 +33,7 @@ class Parcel(Ticket):
         self.owed: float | None = None  # when its oldest unanswered step was sent
         self.epoch = -1  # in which the server last vouched for it
         self.parting = False  # it has been withdrawn, and is renewed only to store its stay again
+        self.outdated = False  # its details have changed since its last renewal was sent
         self.overtaken = False  # a push, or a round of renewal, came before the answer to its placing
 
 

@@ -68,11 +68,20 @@ class Outbox[P: Parcel]:
             ticket.lane.renewals.appendleft(ticket)
             self.pending[ticket.lane] = None
 
+    def update(self, ticket: P) -> None:
+        """For changes that nobody waits for, and so may come in a stream: they go last, and one at a time."""
+        if not ticket.outdated and ticket.owed is None:
+            ticket.lane.renewals.append(ticket)
+            self.pending[ticket.lane] = None
+        ticket.outdated = True
+
     def renew_all(self) -> None:
         for lane in self.lanes.values():
-            if len(lane.renewals) < len(lane.tickets):  # else a whole round is still to go
+            if lane.tickets:
                 lane.renewals.extend(lane.tickets)
                 self.pending[lane] = None
+            if len(lane.renewals) > 2 * len(lane.tickets):  # earlier rounds have yet to go
+                lane.renewals = deque(dict.fromkeys(lane.renewals))
 
     def withdraw(self, ticket: P) -> bool:
         """Returns whether that takes a step, which it does if the server may have the ticket."""
@@ -164,7 +173,7 @@ class Outbox[P: Parcel]:
             room = size - min(len(withdrawals), size // 4)  # a long round must not hold up every release
             while renewals and len(steps) < room:
                 if (ticket := renewals.popleft()).phase == STORED:
-                    steps[ticket], ticket.owed = "renew", ticket.owed or now
+                    steps[ticket], ticket.owed, ticket.outdated = "renew", ticket.owed or now, False
                 elif ticket.sends:
                     ticket.overtaken = True  # or a slow placing could run out before the next round
         while withdrawals and len(steps) < size:
@@ -225,6 +234,9 @@ class Outbox[P: Parcel]:
                         self.renew(ticket)
                     if result.fence > grace.highest:
                         grace.highest = result.fence
+                elif ticket.outdated:
+                    ticket.outdated = False
+                    self.update(ticket)
                 if grace.closed and not ticket.claim:
                     result = Queued(result.fence)
             elif result is GONE:

@@ -218,6 +218,25 @@ async def test_a_re_entry_that_stays_longer_replaces_the_twin(connect, tree, nam
     assert len(tree.get_children(f"/{namespace}%twins")) == 1
 
 
+async def test_constant_rewriting_of_the_namespace_node_starves_no_distant_client(
+    connect, relay, tree, namespace
+):
+    async def stir():
+        while True:
+            await asyncio.to_thread(tree.set, f"/{namespace}", data)
+
+    far, near = await connect(relay, lease=3), await connect()
+    async with far.lock("kept"):
+        hold, relay.lag, [data, _] = await near.lock("x").acquire(), 0.025, tree.get(f"/{namespace}")
+        waiter, stirring = await enqueue(near, far.lock("x")), asyncio.create_task(stir())
+        for number in range(5):
+            async with far.lock(str(number), timeout=0):
+                await asyncio.sleep(0.4)
+        await hold.release()
+        assert await (await soon(waiter)).release()
+    assert stirring.cancel()
+
+
 async def test_a_note_is_no_revocation_and_outlasts_a_reconnection(connect, relay, tree, namespace):
     client, other = await connect(relay), await connect()
     hold = await client.lock("x").acquire()

@@ -170,6 +170,8 @@ class ZooKeeperBackend(InSession):
     def _finish(self, batch: Batch, nodes: list[Node], vouches: bool, awaited: list[Node]) -> None:
         """It does not wait for what later steps begin: a stream of those would hold up a renewal until too late."""
         channel: Channel = batch.connection
+        if self.root.reading:
+            return channel.after(partial(self._finish, batch, nodes, vouches, awaited), self.root.reading)
         steps, stale = batch.steps, batch.record != self.root.current
         if batch.reclaims or self._reclaimed:
             self._reclaim(channel, nodes, batch.reclaims and not stale)
@@ -177,10 +179,10 @@ class ZooKeeperBackend(InSession):
         for node in awaited:
             if node.ticket.details is not PLAIN:  # it may only now have a name, or be known to be revoked
                 self._extras.store(channel, node)
-            under_way = node.result is None or node in self._extras.busy
+            under_way = node.result is None or self._extras.is_awaited(node)
             if under_way and (not node.leaving or steps[node.ticket] == "withdraw"):
                 undone.append(node)
-        if undone or self.root.reading:  # an answer has called for more requests
+        if undone:  # an answer has called for more requests
             channel.do_chores()
             assert channel.pending
             return channel.after(partial(self._finish, batch, nodes, vouches, undone))

@@ -209,11 +209,11 @@ class Channel(Wire):
         self.do_chores()
         super().flush()
 
-    def after(self, callback: Callable[[], None]) -> None:
-        """Call back once every request so far has been answered."""
+    def after(self, callback: Callable[[], None], xid: int = 0) -> None:
+        """Call back once every request so far has been answered, or every one up to the unanswered `xid`."""
         self.do_chores()
         if self.pending:
-            self._after.setdefault(self.xid, []).append(callback)
+            self._after.setdefault(xid or self.xid, []).append(callback)
         else:
             callback()
 

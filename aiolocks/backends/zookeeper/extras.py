@@ -46,6 +46,7 @@ class _Sent:
     twin_of: str = ""  # the child that the newest twin was made for
     stays: float = -inf  # as that twin has it
     card: str | None = None  # the note on its card, or None if the twin has not been sent on this connection
+    made: bool = False  # others can know of some twin of that child
 
 
 class Extras:
@@ -65,10 +66,14 @@ class Extras:
         self.busy.clear()
         self._unannounced.clear()
         for sent in self._sent.values():
-            sent.note, sent.card = "", None
+            sent.note, sent.card, sent.made = "", None, False
 
     def notes(self) -> set[str]:
         return {sent.note_at for sent in self._sent.values()}
+
+    def is_awaited(self, node: Node) -> bool:
+        """An entry waits for the first twin, and an exit for the last. Re-entries may make others without end."""
+        return node in self.busy and (node.leaving or not self._sent[node].made)
 
     def store(self, channel: Channel, node: Node) -> None:
         """Send whatever the server lacks of the ticket's details."""
@@ -122,12 +127,14 @@ class Extras:
             span = ceil(1000 * (details.stays - clock.now() + timing.SLACK))
             name = paths.twin_of(node.child, paths.Stay(max(span, 1), node.fence, node.created))
             node.twins = (*node.twins, f"{node.queue.path}/{name}")
+            sent.made &= sent.twin_of == node.child
             sent.twin_of, sent.stays, sent.card = node.child, details.stays, None
         if sent.card is None:
             label = self._session.settings.label if details.label is None else details.label
             create = Guarded(self._session.creation(label.encode(), LASTING), node.twins[-1])
             waiting = self.busy[node] = [*self.busy.get(node, ())]
-            made = partial(self._made, channel, node, node.child, node.twins, partial(self._done, node, waiting))
+            done = partial(self._done, node, node.child, sent, waiting)
+            made = partial(self._made, channel, node, node.child, node.twins, done)
             channel.request(create, f"{node.queue.path}/{node.child}", made)
         if sent.card != details.note:
             self._twins.write_card(channel, node.twins[-1], details.note, new=sent.card is None)
@@ -181,7 +188,8 @@ class Extras:
         else:
             announced()
 
-    def _done(self, node: Node, waiting: list[Callable[[], None]]) -> None:
+    def _done(self, node: Node, child: str, sent: _Sent, waiting: list[Callable[[], None]]) -> None:
+        sent.made |= child == sent.twin_of
         if self.busy.get(node) is waiting:  # else a newer twin is on its way
             for leave in self.busy.pop(node):
                 leave()

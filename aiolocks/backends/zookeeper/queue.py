@@ -20,7 +20,6 @@ from .connection import (
     NO_NODE,
     NODE_EXISTS,
     STAT,
-    SYNC,
     WATCH,
     Answer,
     Channel,
@@ -120,7 +119,8 @@ class Queue:
             self.waiting.pop(node, None)
             self.blocked &= bool(self.waiting)
         if not node.asked:
-            self.session.listener.pushed(node.ticket.number, AGAIN if self.session.root.unseen else result)
+            root = self.session.root
+            self.session.listener.pushed(node.ticket.number, AGAIN if root.reading or root.unseen else result)
 
     def create(self, channel: Channel, node: Node, listed: bool = False) -> None:
         """`listed` says that the children will be listed next."""
@@ -176,7 +176,7 @@ class Queue:
     ) -> None:
         root, stat = self.session.root, stat_of(answer)
         if root.reading:  # its base may have been raised
-            return channel.request(SYNC, "/", lambda _: self._adopt(channel, node, child, False, answer, roots))
+            return root.when_read.append(partial(self._adopt, channel, node, child, False, answer, roots))
         node.in_doubt, node.child, node.created = False, child, node.created or stat.ctime
         if node.claim or roots:
             others = [page.Page.read(each) for each in roots if isinstance(each, bytes)]

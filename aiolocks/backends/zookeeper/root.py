@@ -5,6 +5,7 @@ Every client watches the node, and an event precedes any later reply. So a clien
 
 import asyncio
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
@@ -45,8 +46,9 @@ class Root:
         self.path = path
         self.record = ""
         self.current: str | None = None  # the record, unless every batch is stale
-        self.reading = False  # the node has changed, so no batch is answered until it has been read again
-        self.unseen = False  # nor is anything pushed, until that has been reported
+        self.reading = 0  # the xid of a request for the changed node, before which nothing is answered or pushed
+        self.when_read: list[Callable[[], None]] = []
+        self.unseen = False  # the record has changed, so nothing is pushed until that has been reported
         self._new = False
         self._knew = 0
         self._remade = False  # in this run, so its base is the clock's already
@@ -58,7 +60,7 @@ class Root:
         """`proof` says that the server is not as this client left it."""
         last, self._channel = self._channel, channel
         before, record, was_new = self.page if last else arrival.page, self.record, self._new
-        self._arrival, self._offset = arrival, arrival.offset
+        self._arrival, self._offset, self.when_read = arrival, arrival.offset, []
         self._load(arrival.page, arrival.run)
         remade = self.page.stat.ctime != before.stat.ctime
         if last and (remade or (record and (self._new or _life(record) != _life(self.record)))):
@@ -70,21 +72,30 @@ class Root:
 
     def _load(self, page: Page, run: str | None = None) -> None:
         """With no `run`, the page was written while this connection stood, and so in this run."""
-        self.page, self.reading = page, False
+        self.page, self.reading = page, 0
         if self._private is not None and self._private.stat[:4] == page.stat[:4]:
             page = self._private
         self.record, self._new = page.record, bool(run and page.run) and page.run != run
         self.current = None if self._new else self.record or None
         self._offset = max(self._offset, page.stat.mtime / 1000 - clock.now())
 
-    def changed(self, channel: Channel) -> None:
+    def changed(self, channel: Channel, doubt: Callable[[], None]) -> None:
+        """A `stir` leaves the record as it was. Those may come faster than a distant client can read."""
+
         def read(answer: Answer) -> None:
             if isinstance(answer, int):
                 return channel.abort(BackendUnavailable(f"{channel.where}: the namespace's node has gone"))
+            before = self.current
             self._load(Page.read(answer))
+            self.unseen |= (differs := self.current != before)
+            for waiting in self.when_read:
+                waiting()
+            self.when_read.clear()
+            if differs:
+                doubt()
 
-        self.reading, self.unseen, self.current = True, True, None
         channel.request(WATCH, self.path, read)
+        self.reading = channel.xid
 
     def sighting(self) -> Sighting:
         arrival, page, self.unseen = self._arrival, self.page, False
@@ -116,7 +127,8 @@ class Root:
     def met_released(self, channel: Channel) -> None:
         """A client of an earlier release has a ticket."""
         now = self.now()
-        if self.current and not self._private and now > max(self.page.released, self._noted) + timing.NOTE_RELEASED:
+        known = self.current and not self.reading and not self._private
+        if known and now > max(self.page.released, self._noted) + timing.NOTE_RELEASED:
             self._noted = now
             self._write(channel, replace(self.page, released=now))
 

@@ -241,9 +241,8 @@ class InSession(Linked[Channel]):
             return self.node_changed(channel, path, deleted)
         if deleted:
             return self.link.drop("the namespace's node has gone")
-        self.root.changed(channel)
+        self.root.changed(channel, partial(self.listener.doubt, None))
         self.stirred(channel)
-        self.listener.doubt(None)
 
     def _beat(self, channel: Channel, last_xid: int) -> None:
         """Keep the session alive when nothing else does."""
