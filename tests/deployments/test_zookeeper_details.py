@@ -218,9 +218,7 @@ async def test_a_re_entry_that_stays_longer_replaces_the_twin(connect, tree, nam
     assert len(tree.get_children(f"/{namespace}%twins")) == 1
 
 
-async def test_constant_rewriting_of_the_namespace_node_starves_no_distant_client(
-    connect, relay, tree, namespace
-):
+async def test_constant_rewriting_of_the_namespace_node_starves_no_distant_client(connect, relay, tree, namespace):
     async def stir():
         while True:
             await asyncio.to_thread(tree.set, f"/{namespace}", data)
