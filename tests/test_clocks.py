@@ -52,6 +52,9 @@ import aiolocks, freezegun
 
 LEASE = 2
 
+with freezegun.freeze_time():  # the first reads every module, which would block the loop during the hold
+    pass
+
 async def really_sleep(seconds):
     await asyncio.to_thread(time.sleep, seconds)  # the loop's own timers stand still
 

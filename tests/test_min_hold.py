@@ -14,7 +14,7 @@ LONG = 600
 
 
 @pytest.mark.on("redis", "zookeeper", "postgres")
-@pytest.mark.parametrize("tasks,pause", [(1, 0.001), (300, 0.02)])
+@pytest.mark.parametrize("tasks,pause", [(1, 0.001), pytest.param(300, 0.02, marks=pytest.mark.heavy)])
 async def test_a_stream_of_re_entries_holds_up_no_renewal(connect, relay, tasks, pause):
     async def work(lock):
         async with lock:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -297,7 +298,8 @@ async def test_a_hand_over_and_a_poll_read_only_the_head_of_the_queue(database, 
             drop, put = (dict.fromkeys(map("own:{}".format, each), b"x") for each in (drop, put))
             return Change("own", 1, False, False, drop, {}, put, [1] * len(put), record.decode())
 
-        await connection.ask(connection.step, change(put=range(1000)))
+        for batch in itertools.batched(range(1000), mysql.MySqlBackend.batch_size, strict=True):
+            await connection.ask(connection.step, change(put=batch))
         idle = await reads(lambda done: done([]))
         assert await reads(connection.step, change(drop=[0], put=[1000])) - idle < 50
         assert await reads(connection.granted, {"own:2": b"x"}) - idle < 50
