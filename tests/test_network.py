@@ -121,6 +121,20 @@ async def test_an_exit_that_stops_waiting_has_sent_its_withdrawal_though_the_loo
     await asyncio.to_thread(runner.close)
 
 
+@pytest.mark.on("redis")
+@pytest.mark.parametrize("bystander", [True, False])
+async def test_a_crowd_of_late_exits_is_hurried_together_and_not_ahead_of_renewals(connect, relay, bystander):
+    client, flushes = await connect(relay), []
+    holds = await asyncio.gather(*(client.lock(str(number)).acquire() for number in range(3000 + bystander)))
+    [session] = client._sessions.by_loop.values()
+    session.backend.flush = flushes.append
+    relay.go_dark()
+    await asyncio.gather(*(hold.release() for hold in holds[:3000]))
+    assert sum(flushes) < 100
+    assert any(lane.withdrawals for lane in session.machine.outbox.lanes.values()) == bystander
+    relay.restore(deliver=True)
+
+
 async def test_a_cancelled_holder_whose_link_has_dropped_strands_nothing(connect, make, relay):
     holder = await Holder.of(make(await connect(relay), "x"))
     relay.reset()

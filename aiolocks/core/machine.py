@@ -148,7 +148,7 @@ class Machine:
             ticket.amend(lease=self.backend.lease)
             ticket.details = replace(ticket.details, stays=until)
             if until > before:
-                self.outbox.renew(ticket) if ticket.entered is None else self.outbox.update(ticket)
+                self.outbox.renew(ticket) if before <= WILL_STAY else self.outbox.update(ticket)
 
     def enter(
         self, tickets: tuple[LiveTicket, ...], min_hold: float, max_hold: float, interrupts: bool, now: float

@@ -97,6 +97,9 @@ class Outbox[P: Parcel]:
         self.fresh += 1
         return True
 
+    def has_backlog(self) -> bool:
+        return any(lane.load.steps + len(lane.withdrawals) >= MOST_FOR_WITHDRAWING for lane in self.pending)
+
     def unbroken(self, ticket: P) -> bool:
         """Whether the server has vouched for it on a connection that still stands, and so cannot have restarted."""
         lane = ticket.lane

@@ -22,7 +22,7 @@ class Questions:
     def __init__(self, backend: Backend, where: str, catch_up: Callable[[], None]) -> None:
         self._backend = backend
         self._where = where
-        self._catch_up = catch_up  # so that no answer names a holder who has handed over
+        self._catch_up = catch_up  # so that the withdrawal of a holder who has handed over goes first, if it can
         self._tasks: set[asyncio.Task[Any]] = set()
         self._turns = asyncio.Semaphore(MOST_ASKED)
         self._outage: BackendUnavailable | None = None  # the last that a question met

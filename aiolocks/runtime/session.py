@@ -135,19 +135,22 @@ class Session:
 
     async def settle(self, tickets: Iterable[LiveTicket]) -> None:
         """Wait until the withdrawals of these tickets are answered, but for less than a second."""
-        late = False
         try:
             for ticket in tickets:
                 awaited = ticket in self._waits and not self._waits[ticket].scheduled  # and not by a cancelled task
                 if not ticket.settled and ticket.state > LOST and not awaited:
                     await self.news_of(ticket)
-                late |= ticket.state is LEAVING
         except BaseException:
             self.withdraw((), hurried=True)
             raise
-        if late and not self._lasting:  # it may still be waiting its turn to be sent
-            self._hurry()
-            self._act()
+
+    def _hurry_the_late(self) -> None:
+        """An exit is about to stop waiting, and its withdrawal may not have had its turn to be sent."""
+        machine = self.machine
+        late = any(ticket.state is LEAVING and ticket in self._waits for ticket in machine.woken)
+        if late and not (machine.lines and machine.outbox.has_backlog()):  # which would go ahead of their renewals
+            self._hurried = True
+            self._flush()
 
     # What the back end reports
 
@@ -194,6 +197,8 @@ class Session:
             self.reports.find_telemetry()
             self.machine.observed |= self.reports.telemetry is not None
         self._report(self.machine.tick)
+        if not self._lasting:
+            self._hurry_the_late()
         if not self.machine.tickets and not self.ended:
             self.backend.rest()
 
