@@ -178,8 +178,8 @@ class ZooKeeperBackend(InSession):
         undone = []
         for node in awaited:
             if node.ticket.details is not PLAIN:  # it may only now have a name, or be known to be revoked
-                self._extras.store(channel, node)
-            under_way = node.result is None or self._extras.is_awaited(node)
+                self._extras.store(channel, node, lengthen=False)
+            under_way = node.result is None or self._extras.is_awaited(node, batch.sent)
             if under_way and (not node.leaving or steps[node.ticket] == "withdraw"):
                 undone.append(node)
         if undone:  # an answer has called for more requests

@@ -46,7 +46,7 @@ class _Sent:
     twin_of: str = ""  # the child that the newest twin was made for
     stays: float = -inf  # as that twin has it
     card: str | None = None  # the note on its card, or None if the twin has not been sent on this connection
-    made: bool = False  # others can know of some twin of that child
+    made: float = -inf  # when the newest twin of that child that others can know of was begun
 
 
 class Extras:
@@ -66,17 +66,17 @@ class Extras:
         self.busy.clear()
         self._unannounced.clear()
         for sent in self._sent.values():
-            sent.note, sent.card, sent.made = "", None, False
+            sent.note, sent.card, sent.made = "", None, -inf
 
     def notes(self) -> set[str]:
         return {sent.note_at for sent in self._sent.values()}
 
-    def is_awaited(self, node: Node) -> bool:
-        """An entry waits for the first twin, and an exit for the last. Re-entries may make others without end."""
-        return node in self.busy and (node.leaving or not self._sent[node].made)
+    def is_awaited(self, node: Node, since: float) -> bool:
+        """A step waits for no twin later than its own, since re-entries may call for them without end."""
+        return node in self.busy and (node.leaving or self._sent[node].made < since)
 
-    def store(self, channel: Channel, node: Node) -> None:
-        """Send whatever the server lacks of the ticket's details."""
+    def store(self, channel: Channel, node: Node, lengthen: bool = True) -> None:
+        """Send whatever the server lacks of the ticket's details. A longer stay is sent only to `lengthen` it."""
         stays = node.ticket.details.stays > clock.now() and not node.revoked
         if node.leaving and not stays:
             for twin in node.twins:
@@ -87,7 +87,7 @@ class Extras:
             if not node.leaving:
                 self._store_note(channel, node, sent)
             if stays:
-                self._store_twin(channel, node, sent)
+                self._store_twin(channel, node, sent, lengthen)
 
     def before_leaving(self, channel: Channel, node: Node, leave: Callable[[], None], hurried: bool) -> None:
         """Waiters must be able to know of a twin before its ticket goes."""
@@ -120,20 +120,20 @@ class Extras:
             channel.request(write(note.encode()), path)
             sent.note = note
 
-    def _store_twin(self, channel: Channel, node: Node, sent: _Sent) -> None:
+    def _store_twin(self, channel: Channel, node: Node, sent: _Sent, lengthen: bool) -> None:
         details = node.ticket.details
         overstay = sent.stays - details.stays
-        if sent.twin_of != node.child or overstay < 0 or (node.leaving and overstay > timing.OVERSTAY):
+        if sent.twin_of != node.child or (lengthen and overstay < 0) or (node.leaving and overstay > timing.OVERSTAY):
             span = ceil(1000 * (details.stays - clock.now() + timing.SLACK))
             name = paths.twin_of(node.child, paths.Stay(max(span, 1), node.fence, node.created))
             node.twins = (*node.twins, f"{node.queue.path}/{name}")
-            sent.made &= sent.twin_of == node.child
+            sent.made = sent.made if sent.twin_of == node.child else -inf
             sent.twin_of, sent.stays, sent.card = node.child, details.stays, None
         if sent.card is None:
             label = self._session.settings.label if details.label is None else details.label
             create = Guarded(self._session.creation(label.encode(), LASTING), node.twins[-1])
             waiting = self.busy[node] = [*self.busy.get(node, ())]
-            done = partial(self._done, node, node.child, sent, waiting)
+            done = partial(self._done, node, node.child, clock.now(), sent, waiting)
             made = partial(self._made, channel, node, node.child, node.twins, done)
             channel.request(create, f"{node.queue.path}/{node.child}", made)
         if sent.card != details.note:
@@ -188,8 +188,9 @@ class Extras:
         else:
             announced()
 
-    def _done(self, node: Node, child: str, sent: _Sent, waiting: list[Callable[[], None]]) -> None:
-        sent.made |= child == sent.twin_of
+    def _done(self, node: Node, child: str, begun: float, sent: _Sent, waiting: list[Callable[[], None]]) -> None:
+        if child == sent.twin_of:
+            sent.made = max(sent.made, begun)
         if self.busy.get(node) is waiting:  # else a newer twin is on its way
             for leave in self.busy.pop(node):
                 leave()
