@@ -124,7 +124,7 @@ async def test_an_exit_that_stops_waiting_has_sent_its_withdrawal_though_the_loo
 @pytest.mark.on("redis")
 @pytest.mark.parametrize("bystander", [True, False])
 async def test_a_crowd_of_late_exits_is_hurried_together_and_not_ahead_of_renewals(connect, relay, bystander):
-    client, flushes = await connect(relay), []
+    client, flushes = await connect(relay, lease=10), []
     holds = await asyncio.gather(*(client.lock(str(number)).acquire() for number in range(3000 + bystander)))
     [session] = client._sessions.by_loop.values()
     session.backend.flush = flushes.append

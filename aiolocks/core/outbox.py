@@ -98,7 +98,9 @@ class Outbox[P: Parcel]:
         return True
 
     def has_backlog(self) -> bool:
-        return any(lane.load.steps + len(lane.withdrawals) >= MOST_FOR_WITHDRAWING for lane in self.pending)
+        """Whether to send every withdrawal now could hold up a renewal for more than a small part of the lease."""
+        most = MOST_FOR_WITHDRAWING * max(1, self.backend.lease / 4) / self.backend.weight
+        return any(lane.load.steps + len(lane.withdrawals) >= most for lane in self.pending)
 
     def unbroken(self, ticket: P) -> bool:
         """Whether the server has vouched for it on a connection that still stands, and so cannot have restarted."""

@@ -148,7 +148,7 @@ class Session:
         """An exit is about to stop waiting, and its withdrawal may not have had its turn to be sent."""
         machine = self.machine
         late = any(ticket.state is LEAVING and ticket in self._waits for ticket in machine.woken)
-        if late and not (machine.lines and machine.outbox.has_backlog()):  # which would go ahead of their renewals
+        if late and not (machine.lines and machine.outbox.has_backlog()):
             self._hurried = True
             self._flush()
 

@@ -149,6 +149,31 @@ async def test_busy_clients_never_overlap(path, url, backup, open_client, fault)
     assert contention.losses == 0
 
 
+async def test_a_folder_that_is_missing_for_a_moment_is_an_outage(path, url, open_client):
+    client = open_client(url)
+    assert await is_free(client)
+    shutil.rmtree(path.parent)
+    with pytest.raises(aiolocks.BackendUnavailable, match="unable to open"):
+        await client.lock("x", timeout=0.1).acquire()
+    waiter = asyncio.create_task(client.lock("x").acquire())
+    await asyncio.sleep(0.2)
+    path.parent.mkdir()
+    assert await (await soon(waiter)).release()
+
+
+async def test_a_withdrawal_outwaits_a_busy_file_though_the_loop_has_stopped(path, url, open_client):
+    async def job():
+        async with client.lock("x"):
+            other.execute("BEGIN IMMEDIATE")
+
+    client, runner = open_client(url), asyncio.Runner()
+    with contextlib.closing(sqlite3.connect(path, check_same_thread=False)) as other:
+        await asyncio.to_thread(runner.run, job())
+        await asyncio.sleep(3 * timing.BUSY_LIMIT)
+    assert await is_free(open_client(url))
+    await asyncio.to_thread(runner.close)
+
+
 @pytest.mark.parametrize("fault", ["all deleted", "restored in place"])
 async def test_a_stopped_holder_is_given_its_lease(path, url, backup, start, open_client, fault):
     fence = await entered(holder := await start(lease=1.5))

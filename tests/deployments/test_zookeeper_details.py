@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -216,6 +217,47 @@ async def test_a_re_entry_that_stays_longer_replaces_the_twin(connect, tree, nam
     [twin] = await eventually(lambda: len(found := tree.get_children(f"/{namespace}/x")) == 1 and found)
     assert int(twin.partition("twin")[2].partition(",")[0]) > 1500 * LONG
     assert len(tree.get_children(f"/{namespace}%twins")) == 1
+
+
+async def test_a_re_entry_of_the_same_span_gets_a_twin_of_its_own(connect, tree, namespace, monkeypatch):
+    def twin_made_since(moment):
+        paths = [f"/{namespace}/x/{child}" for child in tree.get_children(f"/{namespace}/x") if "twin" in child]
+        return len(paths) == 1 and (stat := tree.exists(paths[0])) and stat.czxid > moment and stat.czxid
+
+    monkeypatch.setattr(extras, "ceil", lambda span: 1000 * LONG)
+    client, made = await connect(), 0
+    async with client.lock("x"):
+        for _ in range(4):
+            async with client.lock("x", min_hold=LONG):
+                made = await eventually(partial(twin_made_since, made))
+
+
+async def test_blocks_that_raise_a_moment_apart_each_keep_an_inner_min_hold(connect, relay):
+    async def job(name, delay):
+        async with client.lock(name):
+            waiters.append(await enqueue(rival, rival.lock(name)))
+            await together.wait()
+            relay.lag = 0.05
+            await asyncio.sleep(delay)
+            async with client.lock(name, min_hold=LONG):
+                raise KeyError
+
+    client, rival, waiters, together = await connect(relay), await connect(), [], asyncio.Barrier(3)
+    errors = await asyncio.gather(job("x", 0), job("y", 0.05), job("z", 0.15), return_exceptions=True)
+    [session] = client._sessions.by_loop.values()
+    await eventually(lambda: not session.machine.tickets)
+    assert list(map(type, errors)) == [KeyError] * 3 and not any(waiter.done() for waiter in waiters)
+
+
+@pytest.mark.parametrize("delay", [0.12, 0.15, 0.18])
+async def test_an_inner_min_hold_ends_cleanly_under_a_node_with_other_data(connect, relay, tree, namespace, delay):
+    tree.create(f"/{namespace}", b"not ours")
+    client, rival = await connect(relay), await connect()
+    async with client.lock("kept"), client.lock("x"):
+        waiter, relay.lag = await enqueue(rival, rival.lock("x")), 0.05
+        async with client.lock("x", min_hold=0.5):
+            await asyncio.sleep(delay)
+    assert await (await soon(waiter)).release()
 
 
 async def test_constant_rewriting_of_the_namespace_node_starves_no_distant_client(connect, relay, tree, namespace):

@@ -40,6 +40,11 @@ def _is_busy(error: Exception) -> bool:
     return isinstance(error, Busy) or code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 
 
+def _is_away(error: Exception) -> bool:
+    """As when its folder is being replaced."""
+    return isinstance(error, FileNotFoundError) or getattr(error, "sqlite_errorname", "") == "SQLITE_CANTOPEN"
+
+
 class File:
     """`mutex` is held whenever the connection or the marks are in use."""
 
@@ -71,7 +76,8 @@ class File:
                     with self.mutex:
                         self.close()
                     if reopened:
-                        raise BackendError(f"{self.where}: {cause}") from cause
+                        kind = BackendUnavailable if self.inode and _is_away(cause) else BackendError
+                        raise kind(f"{self.where}: {cause}") from cause
                     reopened = True  # for other content may have been put in its place
                     continue
                 written = written or self._last_write()

@@ -6,6 +6,7 @@ import os
 import re
 import sqlite3
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ from urllib.parse import parse_qsl, unquote
 
 from ... import clock, timing
 from ...core.protocol import Settings, Target
-from ...errors import BackendError
+from ...errors import BackendError, BackendUnavailable
 from .. import urls
 from .backend import SqlBackend
 from .bell import Bell
@@ -68,12 +69,23 @@ class Sqlite(Database):
             else:
                 job, done, ran = self._jobs.popleft()
                 try:
-                    self._answer(done, self._file.run(job))
+                    self._answer(done, self._run(job))
                 except Exception as error:
                     self._answer(done, error)
                 if ran is not None:
                     ran.set()
         self._end()
+
+    def _run(self, job: Callable[[], list[Row]]) -> Answer:
+        """While the loop is stopped, nobody else would send a withdrawal again that has found the file busy."""
+        while True:
+            try:
+                answer: Answer = self._file.run(job)
+            except BackendUnavailable as error:
+                answer = error
+            if isinstance(answer, list) or self.error or self._loop.is_running() or self._loop.is_closed():
+                return answer
+            time.sleep(timing.RETRY)
 
     def _end(self) -> None:
         self._file.end()

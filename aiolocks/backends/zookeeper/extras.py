@@ -6,6 +6,7 @@ A note has a node of its own. The ticket's data is the label to every release, a
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from math import ceil, inf
 
 from ... import clock, timing
@@ -92,10 +93,12 @@ class Extras:
     def before_leaving(self, channel: Channel, node: Node, leave: Callable[[], None], hurried: bool) -> None:
         """Waiters must be able to know of a twin before its ticket goes."""
         self.store(channel, node)
-        if node in self.busy and not hurried:
-            return self.busy[node].append(leave)
-        if node in self.busy and not node.may_stay:
-            self._session.root.stir(channel, self._session.root.page)
+        if node in self.busy:
+            root = self._session.root
+            if not hurried or (root.is_outdated() and not node.may_stay):
+                return self.busy[node].append(leave)
+            if not node.may_stay:
+                root.stir(channel, root.page)
         leave()
 
     def forget(self, channel: Channel, node: Node) -> None:
@@ -124,9 +127,7 @@ class Extras:
         details = node.ticket.details
         overstay = sent.stays - details.stays
         if sent.twin_of != node.child or (lengthen and overstay < 0) or (node.leaving and overstay > timing.OVERSTAY):
-            span = ceil(1000 * (details.stays - clock.now() + timing.SLACK))
-            name = paths.twin_of(node.child, paths.Stay(max(span, 1), node.fence, node.created))
-            node.twins = (*node.twins, f"{node.queue.path}/{name}")
+            node.twins = (*node.twins, _new_twin(node))
             sent.made = sent.made if sent.twin_of == node.child else -inf
             sent.twin_of, sent.stays, sent.card = node.child, details.stays, None
         if sent.card is None:
@@ -134,24 +135,24 @@ class Extras:
             create = Guarded(self._session.creation(label.encode(), LASTING), node.twins[-1])
             waiting = self.busy[node] = [*self.busy.get(node, ())]
             done = partial(self._done, node, node.child, clock.now(), sent, waiting)
-            made = partial(self._made, channel, node, node.child, node.twins, done)
+            made = partial(self._made, channel, node, node.child, node.twins[-1], done)
             channel.request(create, f"{node.queue.path}/{node.child}", made)
         if sent.card != details.note:
             self._twins.write_card(channel, node.twins[-1], details.note, new=sent.card is None)
             sent.card = details.note
 
     def _made(
-        self, channel: Channel, node: Node, child: str, twins: tuple[str, ...], done: Callable[[], None], answer: Answer
+        self, channel: Channel, node: Node, child: str, twin: str, done: Callable[[], None], answer: Answer
     ) -> None:
-        code, (*older, twin) = Guarded.error(answer), twins
+        code = Guarded.error(answer)
         if code or twin not in node.twins:
             self._twins.examine(channel, [twin])  # an earlier try may have made it; if not, its card goes
         elif stay := paths.stay_of(twin.rpartition("/")[2]):
             self._twins.expect(twin, stay.span / 1000)
         if code in (0, NODE_EXISTS):
-            for each in set(older) - {twin}:
-                self._twins.remove(channel, each)
-            node.twins = tuple(each for each in node.twins if each == twin or each not in older)
+            while twin in node.twins[1:]:
+                self._twins.remove(channel, node.twins[0])
+                node.twins = node.twins[1:]
             if node.queue in self._unannounced:
                 return self._unannounced[node.queue].append((node, done))
             return self._list(channel, node.queue, [(node, done)])
@@ -179,11 +180,11 @@ class Extras:
         unnamed, children = not all(node.may_stay for node, _ in twinned), children_of(listed)
         suspects = filter(None, map(paths.place, children if unnamed else paths.unusual(children)))
         others = (each for each in suspects if each.child not in queue.nodes)
-        if isinstance(root, bytes) and any(
+        unaware = any(
             paths.is_of_an_earlier_release(each.child) or (each.revocable and not each.stay and unnamed)
             for each in others
-        ):
-            self._session.root.stir(channel, Page.read(root))
+        )
+        if unaware and isinstance(root, bytes) and self._session.root.stir(channel, Page.read(root)):
             channel.after(announced)
         else:
             announced()
@@ -194,6 +195,13 @@ class Extras:
         if self.busy.get(node) is waiting:  # else a newer twin is on its way
             for leave in self.busy.pop(node):
                 leave()
+
+
+def _new_twin(node: Node) -> str:
+    """Its span counts from its making, so an earlier twin of the same span cannot stand for it."""
+    least = max(ceil(1000 * (node.ticket.details.stays - clock.now() + timing.SLACK)), 1)
+    names = (paths.twin_of(node.child, paths.Stay(span, node.fence, node.created)) for span in count(least))
+    return next(path for name in names if (path := f"{node.queue.path}/{name}") not in node.twins)
 
 
 def _size(path: str) -> int:

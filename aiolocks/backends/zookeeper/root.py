@@ -51,6 +51,7 @@ class Root:
         self.unseen = False  # the record has changed, so nothing is pushed until that has been reported
         self._new = False
         self._knew = 0
+        self._stirred = -1  # the last version that this connection has written over
         self._remade = False  # in this run, so its base is the clock's already
         self._offset, self._noted = 0.0, -inf
         self._channel: Channel | None = None
@@ -60,7 +61,7 @@ class Root:
         """`proof` says that the server is not as this client left it."""
         last, self._channel = self._channel, channel
         before, record, was_new = self.page if last else arrival.page, self.record, self._new
-        self._arrival, self._offset, self.when_read = arrival, arrival.offset, []
+        self._arrival, self._offset, self.when_read, self._stirred = arrival, arrival.offset, [], -1
         self._load(arrival.page, arrival.run)
         remade = self.page.stat.ctime != before.stat.ctime
         if last and (remade or (record and (self._new or _life(record) != _life(self.record)))):
@@ -132,10 +133,19 @@ class Root:
             self._noted = now
             self._write(channel, replace(self.page, released=now))
 
-    def stir(self, channel: Channel, page: Page) -> None:
-        """Write the node as it is. Clients of every release then list their queues again."""
+    def stir(self, channel: Channel, page: Page) -> bool:
+        """Write the node as it is, if it is ours to write. Clients of every release then list their queues again.
+
+        Any other write since the `page` was read makes this one fail, and does as well for a twin that is older.
+        """
         if not page.foreign:
-            channel.request(write(page.data(), page.stat.version), self.path)  # a write that gets in first does as well
+            channel.request(write(page.data(), page.stat.version), self.path)
+            self._stirred = page.stat.version
+        return not page.foreign
+
+    def is_outdated(self) -> bool:
+        """Whether the node is known to have been written since `page` was read."""
+        return bool(self.reading) or self._stirred >= self.page.stat.version
 
     def _write(self, channel: Channel, page: Page) -> None:
         if page.foreign:
