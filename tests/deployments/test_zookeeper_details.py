@@ -246,7 +246,7 @@ async def test_blocks_that_raise_a_moment_apart_each_keep_an_inner_min_hold(conn
     errors = await asyncio.gather(job("x", 0), job("y", 0.05), job("z", 0.15), return_exceptions=True)
     [session] = client._sessions.by_loop.values()
     await eventually(lambda: not session.machine.tickets)
-    assert list(map(type, errors)) == [KeyError] * 3 and not any(waiter.done() for waiter in waiters)
+    assert list(map(type, errors)) == [KeyError] * 3 and all(waiter.cancel() for waiter in waiters)
 
 
 @pytest.mark.parametrize("delay", [0.12, 0.15, 0.18])
